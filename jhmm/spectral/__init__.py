@@ -1,0 +1,1 @@
+"""The spectral method: moments of three consecutive observations, and estimators built on them."""
