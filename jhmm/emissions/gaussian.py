@@ -1,0 +1,256 @@
+"""Gaussian emissions with full covariance, and the algebra of missing channels."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import ndtr
+
+from jhmm.emissions.base import Emissions, assemble, pytree
+from jhmm.observations import is_traced
+
+HALF_LOG_TAU = float(np.log(2 * np.pi) / 2)
+
+
+class Sums(NamedTuple):
+    """Weighted sums of 1, z and z z^T for each state: `(K,)`, `(K, D)` and `(K, D, D)`."""
+
+    count: Array
+    first: Array
+    second: Array
+
+
+@pytree
+class Gaussian(Emissions):
+    """State k emits N(mean[k], covariance[k]), with shapes `(K, D)` and `(K, D, D)`.
+
+    One channel may be given as means `(K,)` and variances `(K,)`. The covariance is kept as its lower
+    Cholesky `factor`, which can be passed in its place.
+    """
+
+    mean: Any
+    factor: Any
+    handles_gaps = True
+
+    def __init__(self, mean: Any, covariance: Any = None, *, factor: Any = None) -> None:
+        given = factor if covariance is None else covariance
+        if given is None:
+            raise TypeError("Gaussian needs a covariance of shape (K, D, D)")
+        xp: Any = jnp if is_traced((mean, given)) else np
+        mean, given = (xp.array(x, dtype=float) for x in (mean, given))
+        if mean.ndim == 1 and given.shape == mean.shape:
+            mean, given = mean[:, None], given[:, None, None]
+        if mean.ndim != 2 or given.shape != (*mean.shape, mean.shape[1]):
+            raise ValueError(
+                f"mean and covariance must have shapes (K, D) and (K, D, D), not {mean.shape} and {given.shape}"
+            )
+        if xp is np and not (np.isfinite(mean).all() and np.isfinite(given).all()):
+            raise ValueError("mean and covariance must be finite")
+        if covariance is not None:
+            given = _checked_cholesky(given) if xp is np else _cholesky(given)
+        vars(self).update(mean=mean, factor=given)
+
+    @property
+    def covariance(self) -> Any:
+        """`(K, D, D)`."""
+        if is_traced(self):
+            return jnp.einsum("kij,klj->kil", self.factor, self.factor, precision="highest")
+        factor = np.asarray(self.factor, np.float64)
+        return factor @ factor.swapaxes(-1, -2)
+
+    @property
+    def scale(self) -> Array:
+        """Standard deviations `(K, D)`."""
+        unit = lax.stop_gradient(jnp.abs(self.factor).max(axis=-1, keepdims=True))
+        return unit[..., 0] * jnp.linalg.norm(self.factor * (1 / unit), axis=-1)
+
+    @property
+    def num_states(self) -> int:
+        return self.mean.shape[-2]
+
+    @property
+    def num_channels(self) -> int:
+        return self.mean.shape[-1]
+
+    def log_density(self, y: Array) -> Array:
+        z, seen, scale, factor = self._standardise(y)
+        jacobian = jnp.where(seen[..., None, :], _like(jnp.log(scale), z), 0).sum(axis=-1)
+        return log_normal(z, seen, factor) - jacobian
+
+    def sample(self, key: Array, states: Array) -> Array:
+        mean, factor = jnp.asarray(self.mean), jnp.asarray(self.factor)
+        noise = jax.random.normal(key, (*jnp.shape(states), 1, self.num_channels), mean.dtype)
+        return mean[states] + (factor[states] * noise).sum(axis=-1)
+
+    def cdf(self, y: Array) -> Array:
+        z, seen, _, _ = self._standardise(y)
+        return jnp.where(seen[..., None, :], ndtr(z), jnp.nan)
+
+    def marginal_log_density(self, y: Array) -> Array:
+        z, seen, scale, _ = self._standardise(y)
+        return jnp.where(seen[..., None, :], -z * z / 2 - _like(jnp.log(scale), z) - HALF_LOG_TAU, 0)
+
+    def statistics(self, y: Array, weights: Array) -> Sums:
+        z, seen, _, factor = self._standardise(y)
+        return normal_sums(z, seen, factor, weights)
+
+    def update(self, statistics: Sums) -> "Gaussian":
+        """The weighted mean and covariance. A state with no weight or no spread keeps what it had."""
+        count = jnp.where(statistics.count > 0, statistics.count, 1)[:, None]
+        step = statistics.first / count
+        spread = statistics.second / count[..., None] - step[:, :, None] * step[:, None, :]
+        scale, factor = self.scale, _cholesky(spread)
+        resolution = jnp.finfo(scale.dtype).eps * (1 + jnp.abs(self.mean) / scale)
+        usable = (jnp.diagonal(factor, axis1=1, axis2=2) > resolution).all(axis=1)
+        factor = jnp.where(usable[:, None, None], scale[..., None] * factor, self.factor)
+        return assemble(Gaussian, mean=self.mean + scale * step, factor=factor)
+
+    def unconstrained(self) -> tuple[dict[str, Array], Callable[[Any], "Gaussian"]]:
+        """Changes of the mean and of the factor (its diagonal in logarithms), in standard deviations."""
+
+        def rebuild(params: dict[str, Array]) -> Gaussian:
+            diagonal = np.eye(self.num_channels, dtype=bool)[None]
+            change = jnp.where(diagonal, jnp.exp(params["factor"] * diagonal), jnp.tril(params["factor"]))
+            step = jnp.einsum("kij,kj->ki", self.factor, params["mean"], precision="highest")
+            factor = jnp.matmul(self.factor, change, precision="highest")
+            return assemble(Gaussian, mean=self.mean + step, factor=factor)
+
+        return {"mean": jnp.zeros(self.mean.shape), "factor": jnp.zeros(self.factor.shape)}, rebuild
+
+    def _standardise(self, y: Array) -> tuple[Array, Array, Array, Array]:
+        """Scores `(..., K, D)`, 0 where missing; what is seen; the scales; the correlations' factors."""
+        y = jnp.asarray(y)
+        seen, scale = ~jnp.isnan(y), self.scale
+        centred = jnp.where(seen, y, 0)[..., None, :] - _like(self.mean, y[..., None])
+        # Dividing by a constant first keeps 1 / scale^2 out of the gradient.
+        unit = 1 / lax.stop_gradient(scale)
+        z = (
+            jnp.where(seen[..., None, :], centred, 0)
+            * _like(unit, centred)
+            * _like(1 / (scale * unit), centred)
+        )
+        return z, seen, scale, self.factor * unit[..., None] / (scale * unit)[..., None]
+
+
+def log_normal(z: Array, seen: Array, factor: Array) -> Array:
+    """log N(z[k]; 0, factor[k] factor[k]^T) over the channels that are seen: `(..., K)`.
+
+    `z` is `(..., K, D)` and 0 where unseen, `seen` is `(..., D)` and `factor` is `(K, D, D)`.
+    """
+    size = z.shape[-1]
+
+    def complete(z: Array, seen: Array) -> Array:
+        inverse = _invert(factor)
+        if size <= 4:
+            white = [
+                sum(_like(inverse[:, i, j], z[..., 0]) * z[..., j] for j in range(i + 1)) for i in range(size)
+            ]
+            square = sum(x * x for x in white)
+        else:
+            square = jnp.square(jnp.einsum("kij,...kj->...ki", inverse, z, precision="highest")).sum(axis=-1)
+        constant = jnp.log(jnp.diagonal(factor, axis1=1, axis2=2)).sum(axis=1) + size * HALF_LOG_TAU
+        return jnp.where(seen[..., :1], -square / 2 - _like(constant, z[..., 0]), 0)
+
+    def partial(z: Array, seen: Array) -> Array:
+        blocks = _blocks(z, z, seen)
+        parts = lax.map(jax.checkpoint(lambda block: _condition(*block, factor)[0]), blocks)
+        return parts.reshape(-1, z.shape[-2])[: seen.size // size].reshape(z.shape[:-1])
+
+    return complete(z, seen) if size == 1 else lax.cond(_any_partial(seen), partial, complete, z, seen)
+
+
+def normal_sums(z: Array, seen: Array, factor: Array, weights: Array) -> Sums:
+    """Sums with `weights (..., K)`, in which unseen channels enter by their conditional law.
+
+    The other arguments are those of `log_normal`. Steps with nothing seen count for nothing.
+    """
+    states, size = z.shape[-2:]
+
+    def complete(z: Array, seen: Array, weights: Array) -> Sums:
+        z, weights = z.reshape(-1, states, size), weights.reshape(-1, states)
+        weighted = weights[..., None] * z
+        if size == 1:
+            second = (weighted * z).sum(axis=0)[..., None]
+        else:
+            second = jnp.einsum("nki,nkj->kij", weighted, z, precision="highest")
+        return Sums(weights.sum(axis=0), weighted.sum(axis=0), second)
+
+    def one_block(block: tuple[Array, Array, Array]) -> Sums:
+        z, seen, weights = block
+        _, error, covariance = _condition(z, seen, factor)
+        sums = complete(jnp.where(seen[:, None], z, -error), seen, weights)
+        return sums._replace(second=sums.second + (weights[..., None, None] * covariance).sum(axis=0))
+
+    def partial(z: Array, seen: Array, weights: Array) -> Sums:
+        return jax.tree.map(lambda x: x.sum(axis=0), lax.map(one_block, _blocks(z, z, seen, weights)))
+
+    operands = z, seen, jnp.where(seen.any(axis=-1, keepdims=True), weights, 0).astype(z.dtype)
+    return complete(*operands) if size == 1 else lax.cond(_any_partial(seen), partial, complete, *operands)
+
+
+def _condition(z: Array, seen: Array, factor: Array) -> tuple[Array, Array, Array]:
+    """Condition `(N, K, D)` scores on one seen channel after another.
+
+    Gives their log density, the errors of prediction that are left, and the conditional covariances.
+    """
+
+    def step(carry: tuple[Array, Array, Array], channel: Array) -> tuple[tuple[Array, Array, Array], None]:
+        total, error, covariance = carry
+        used, row, surprise = seen[:, channel, None], covariance[:, :, channel], error[..., channel]
+        variance = jnp.where(used, row[..., channel], 1)
+        gain = jnp.where(used[..., None], row / variance[..., None], 0)
+        total -= jnp.where(used, (surprise**2 / variance + jnp.log(variance)) / 2 + HALF_LOG_TAU, 0)
+        return (
+            total,
+            error - gain * surprise[..., None],
+            covariance - gain[..., None] * row[..., None, :],
+        ), None
+
+    prior = jnp.einsum("kij,klj->kil", factor, factor, precision="highest")
+    start = jnp.zeros_like(z[..., 0]), z, prior[None] + jnp.zeros_like(z)[..., None]
+    return lax.scan(step, start, jnp.arange(z.shape[-1]))[0]
+
+
+def _blocks(z: Array, *arrays: Array) -> tuple[Array, ...]:
+    """Per-step arrays cut into blocks whose conditional covariances fit in the cache, padded with zeros."""
+    states, size = z.shape[-2:]
+    steps = z.size // (states * size)
+    rows = min(steps, max(1, 2**16 // (states * size**2)))
+    flat = [x.reshape(steps, *x.shape[z.ndim - 2 :]) for x in arrays]
+    padded = [jnp.pad(x, [(0, -steps % rows)] + [(0, 0)] * (x.ndim - 1)) for x in flat]
+    return tuple(x.reshape(-1, rows, *x.shape[1:]) for x in padded)
+
+
+def _any_partial(seen: Array) -> Array:
+    return (seen != seen[..., :1]).any()
+
+
+def _like(parameter: Any, array: Array) -> Array:
+    """`parameter` with as many axes as `array`, for strict rank promotion."""
+    return lax.broadcast_to_rank(jnp.asarray(parameter), array.ndim)
+
+
+def _invert(factor: Array) -> Array:
+    if factor.shape[-1] == 1:
+        return 1 / factor
+    identity = jnp.broadcast_to(jnp.eye(factor.shape[-1], dtype=factor.dtype), factor.shape)
+    return solve_triangular(factor, identity, lower=True)
+
+
+def _cholesky(covariance: Array) -> Array:
+    return jnp.sqrt(covariance) if covariance.shape[-1] == 1 else jnp.linalg.cholesky(covariance)
+
+
+def _checked_cholesky(covariance: np.ndarray) -> np.ndarray:
+    scale = np.sqrt(np.abs(np.diagonal(covariance, axis1=1, axis2=2)))
+    if np.any(np.abs(covariance - covariance.swapaxes(1, 2)) > 1e-4 * scale[:, :, None] * scale[:, None, :]):
+        raise ValueError("each covariance must be symmetric")
+    try:
+        return np.linalg.cholesky(covariance)
+    except np.linalg.LinAlgError:
+        state = np.linalg.eigvalsh(covariance)[:, 0].argmin()
+        raise ValueError(f"the covariance of state {state} is not positive definite") from None
