@@ -1,0 +1,27 @@
+"""Exact inference for a hidden Markov model, given as three arrays. It knows nothing of emission densities."""
+
+from jhmm.inference.functions import (
+    Expectations,
+    Path,
+    Posterior,
+    expectations,
+    filter,
+    log_likelihood,
+    sample_states,
+    smooth,
+    transition_counts,
+    viterbi,
+)
+
+__all__ = [
+    "Expectations",
+    "Path",
+    "Posterior",
+    "expectations",
+    "filter",
+    "log_likelihood",
+    "sample_states",
+    "smooth",
+    "transition_counts",
+    "viterbi",
+]

@@ -1,0 +1,70 @@
+"""Keep a batch a batch under `vmap`, and keep it on its devices under sharding."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import custom_vmap
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as Spec
+
+from jhmm.inference.tiles import Problem
+
+
+def batched(function: Callable[[Problem], Any]) -> Callable[[Problem], Any]:
+    """Make `vmap` add its axis to the problem's sequences, where it fills lanes."""
+    wrapped = custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(size: int, mapped: list[Problem], problem: Problem) -> tuple[Any, Any]:
+        batch = problem.lengths.shape[-1]
+
+        def merge(x: Array, is_mapped: bool) -> Array:
+            x = x if is_mapped else x[None]
+            return jnp.broadcast_to(x, (size, batch, *x.shape[2:])).reshape(size * batch, *x.shape[2:])
+
+        merged = jax.tree.map(merge, problem, mapped[0])
+        if not mapped[0].transition and len(problem.transition) == 1:
+            merged = merged._replace(transition=problem.transition)
+        result = jax.tree.map(lambda x: x.reshape(size, batch, *x.shape[1:]), sharded(wrapped)(merged))
+        return result, jax.tree.map(lambda _: True, result)
+
+    return wrapped
+
+
+@custom_vmap
+def everywhere(condition: Array) -> Array:
+    """Whether a condition holds on every axis of `vmap`, so that a `cond` on it runs one branch."""
+    return condition
+
+
+@everywhere.def_vmap
+def _everywhere_rule(size: int, mapped: list[bool], condition: Array) -> tuple[Array, bool]:
+    return everywhere(condition.all()), False
+
+
+def sharded(function: Callable[[Problem], Any]) -> Callable[[Problem], Any]:
+    """Run on each device's own sequences, if the emissions lie on a mesh."""
+
+    def wrapped(problem: Problem) -> Any:
+        sharding = jax.typeof(problem.log_emissions).sharding
+        mesh, batch = sharding.mesh, len(problem.lengths)
+        named = sharding.spec[0] if isinstance(sharding.spec[0], tuple) else (sharding.spec[0],)
+        axes: tuple[str, ...] = ()
+        for name, kind in zip(mesh.axis_names, mesh.axis_types or (), strict=False):
+            divides = batch % math.prod(mesh.shape[axis] for axis in (*axes, name)) == 0
+            if name in named or (kind == AxisType.Auto and divides):
+                axes += (name,)
+        if not axes:
+            return function(problem)
+        specs = jax.tree.map(lambda x: Spec(axes) if len(x) == batch else Spec(), problem)
+        if named != (None,):
+            problem = jax.tree.map(lambda x, spec: jax.reshard(x, sharding.update(spec=spec)), problem, specs)
+        return jax.shard_map(function, mesh=mesh, in_specs=(specs,), out_specs=Spec(axes), check_vma=False)(
+            problem
+        )
+
+    return wrapped

@@ -1,0 +1,182 @@
+"""The arithmetic that the recursion runs on: scaled probabilities and max-plus.
+
+An element is an array, or a pytree of arrays of one shape. Messages are `(A, K, W)` and transition
+matrices `(A, K, K, W)`, where A and W are lanes, which the arithmetic never mixes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+Element = Any
+
+UNROLLED = 16
+"""Sums over at most this many states are written out term by term, so that they fuse and vectorise."""
+
+
+def add_up(x: Array, axis: int) -> Array:
+    """The sum over a state axis, which is kept."""
+    return _fold(jnp.add, jnp.sum, x, axis)
+
+
+def largest(x: Array, axis: int) -> Array:
+    """The maximum over a state axis, which is kept."""
+    return _fold(jnp.maximum, jnp.max, x, axis)
+
+
+def _fold(binary: Callable, reduction: Callable, x: Array, axis: int) -> Array:
+    if x.shape[axis] > UNROLLED:
+        return reduction(x, axis, keepdims=True)
+    return reduce(binary, (lax.index_in_dim(x, i, axis) for i in range(x.shape[axis])))
+
+
+def where(mask: Array, a: Element, b: Element) -> Element:
+    return jax.tree.map(lambda x, y: jnp.where(mask, x, y), a, b)
+
+
+def at(a: Element, index: Any) -> Element:
+    return jax.tree.map(lambda x: x[index], a)
+
+
+def shape_of(a: Element) -> tuple[int, ...]:
+    return jax.tree.leaves(a)[0].shape
+
+
+def smallest_scaled(dtype: DTypeLike) -> float:
+    """The smallest transition probability δ for which scaled probabilities are exact.
+
+    Whatever underflows is below δ³, and neither the past nor the future can raise it by more than 1/δ.
+    """
+    return 2.0 ** (jnp.finfo(dtype).minexp // 3)
+
+
+class Semiring(ABC):
+    """Non-negative numbers in some representation."""
+
+    @abstractmethod
+    def lift(self, probability: Array) -> Element: ...
+
+    @abstractmethod
+    def exp(self, logarithm: Array) -> Element: ...
+
+    @abstractmethod
+    def log(self, a: Element) -> Array: ...
+
+    @abstractmethod
+    def times(self, a: Element, b: Element) -> Element: ...
+
+    @abstractmethod
+    def sum(self, a: Element, axis: int) -> Element:
+        """The sum over an axis, which is kept."""
+
+    @abstractmethod
+    def divide(self, a: Element, b: Element) -> Element: ...
+
+    def ratio(self, a: Element, b: Element) -> Array:
+        """The quotient as an ordinary float."""
+        return self.divide(a, b)
+
+    def shares(self, a: Element) -> Array:
+        """Messages `(..., K, W)` as probabilities."""
+        return self.ratio(a, self.sum(a, -2))
+
+    def move(self, message: Element, matrix: Element) -> Element:
+        """The product of a row vector and a matrix, in each lane."""
+        return at(self.sum(self.times(at(message, jnp.s_[:, :, None]), matrix), 1), jnp.s_[:, 0])
+
+    def opening(self, initial: Array, first: Array) -> tuple[Element, Array, Array]:
+        """The first message `(B, K)`, the first log emissions to use with it, and the log scale left out."""
+        return self.lift(initial), first, jnp.zeros_like(first[:, 0])
+
+    def headroom(self, dtype: DTypeLike) -> float:
+        """The total at which to hold a running product of matrices."""
+        return 1.0
+
+
+@jax.custom_jvp
+def _quotient(a: Array, b: Array) -> Array:
+    return a / b
+
+
+@_quotient.defjvp
+def _quotient_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # JAX's own rule squares the divisor, which leaves the range of float32.
+    quotient = _quotient(*primals)
+    return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
+
+
+class Scaled(Semiring):
+    """Plain floats: the fastest, and exact while no transition is below `smallest_scaled`."""
+
+    def lift(self, probability: Array) -> Array:
+        return probability
+
+    def exp(self, logarithm: Array) -> Array:
+        return jnp.exp(logarithm)
+
+    def log(self, a: Array) -> Array:
+        return jnp.log(a)
+
+    def times(self, a: Array, b: Array) -> Array:
+        return a * b
+
+    def sum(self, a: Array, axis: int) -> Array:
+        return add_up(a, axis)
+
+    def divide(self, a: Array, b: Array) -> Array:
+        return _quotient(a, b)
+
+    def move(self, message: Array, matrix: Array) -> Array:
+        if message.shape[1] > UNROLLED and matrix.shape[0] == matrix.shape[3] == 1:
+            return jnp.einsum("aiw,ij->ajw", message, matrix[0, :, :, 0], precision="highest")
+        return super().move(message, matrix)
+
+    def opening(self, initial: Array, first: Array) -> tuple[Array, Array, Array]:
+        # Nothing bounds the initial law from below, so it joins the first emissions as a logarithm.
+        first, shift = centred(jnp.where(initial == 0, first - jnp.inf, first), 1)
+        return jnp.ones_like(initial), first + jnp.log(initial), shift[:, 0]
+
+    def headroom(self, dtype: DTypeLike) -> float:
+        # A product is reweighted from both ends, so it needs one more factor of δ than a message.
+        return 1 / smallest_scaled(dtype)
+
+
+class MaxPlus(Semiring):
+    """Logarithms, of which a sum keeps only the largest term."""
+
+    def lift(self, probability: Array) -> Array:
+        return jnp.log(probability)
+
+    def exp(self, logarithm: Array) -> Array:
+        return logarithm
+
+    def log(self, a: Array) -> Array:
+        return a
+
+    def times(self, a: Array, b: Array) -> Array:
+        return a + b
+
+    def sum(self, a: Array, axis: int) -> Array:
+        return largest(a, axis)
+
+    def divide(self, a: Array, b: Array) -> Array:
+        return a - jnp.maximum(b, jnp.finfo(b.dtype).min)
+
+    def shares(self, a: Array) -> Array:
+        # All the mass goes to the best state, or is left on each of several that tie.
+        return (a == largest(a, -2)).astype(a.dtype)
+
+
+def centred(logarithm: Array, axis: int) -> tuple[Array, Array]:
+    """Log emissions less their maximum over the states, and that maximum.
+
+    A step that no state can emit becomes uninformative, and its maximum of -inf records the fact.
+    """
+    shift = largest(lax.stop_gradient(logarithm), axis)
+    return jnp.where(shift == -jnp.inf, 0, logarithm - shift), shift
