@@ -1,22 +1,22 @@
-"""From moments to parameters by linear algebra.
+"""From moments to parameters by linear algebra: Algorithm 1, and its stable successor.
 
-Every function takes NumPy arrays (float64 on the host, nothing to compile) or JAX arrays (traceable
-and differentiable), and answers in kind. M is the number of features and K the number of states.
+Every function takes NumPy arrays (float64 on the host, nothing to compile) or JAX arrays (traceable and
+differentiable), and answers in kind. M is the number of features φ and K the number of states.
 """
 
+import itertools
 from collections.abc import Callable
-from functools import partial, reduce
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-Array = Any  # a NumPy or a JAX array
-Project = Callable[[Array], Array]  # W (M, K) -> the third moment of the features φ W, (K, K, K)
+from jhmm.bases.arrays import Array, dot, multilinear, namespace, outer_rows
 
-SWEEPS = 20
+Project = Callable[[Array], Array]  # from W (M, r) to the third moment (r, r, r) of the features φ W
+
+DIRECTIONS = 32  # about 2 log(pM)
+SWEEPS = 5
 
 
 class Pairs(NamedTuple):
@@ -28,43 +28,28 @@ class Pairs(NamedTuple):
     N: Array  # (M, M)  mean φ(Y₁) ⊗ φ(Y₂)
     P: Array  # (M, M)  mean φ(Y₁) ⊗ φ(Y₃)
 
+    def of(self, W: Array) -> "Pairs":
+        """The moments of the features φ W."""
+        return Pairs(self.count, dot(self.L, W), *(dot(W.T, matrix, W) for matrix in self[2:]))
+
 
 class Solution(NamedTuple):
     """What an estimator finds."""
 
-    coefficients: Array  # (M, K)
+    coefficients: Array  # (M, K): the mean of each feature in each state
     transition: Array  # (K, K)
-    gap: Array  # the smallest distance between the real parts of the eigenvalues that split the states
+    gap: Array  # between the eigenvalues that tell the states apart; 0 if those are not all real
 
 
-def namespace(*arrays: Array) -> ModuleType:
-    """`jax.numpy` if any of the arrays is JAX's, otherwise `numpy`."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
-
-
-def dot(*factors: Array) -> Array:
-    """The matrix product of all the factors, at full precision."""
-    product = np.matmul if namespace(*factors) is np else partial(jnp.matmul, precision="highest")
-    return reduce(product, factors)
+def draws_shape(num_states: int) -> tuple[int, int]:
+    """The shape of the standard normal `draws` that the estimators take."""
+    return max(DIRECTIONS, num_states), num_states
 
 
 def inverse(matrix: Array) -> Array:
     """The pseudo-inverse, which stays finite where the data cannot identify the states."""
     xp = namespace(matrix)
-    with jax.default_matmul_precision("highest"):
-        return xp.linalg.pinv(matrix, rtol=xp.finfo(matrix.dtype).eps)
-
-
-def outer_rows(a: Array, b: Array) -> Array:
-    """Row by row, the flattened outer product: (n, i), (n, j) -> (n, i j)."""
-    return (a[:, :, None] * b[:, None, :]).reshape(len(a), -1)
-
-
-def multilinear(tensor: Array, matrix: Array) -> Array:
-    """A cubic tensor (M, M, M) with each of its axes multiplied by `matrix` (M, K)."""
-    for _ in range(3):
-        tensor = dot(tensor, matrix).transpose(2, 0, 1)
-    return tensor
+    return xp.linalg.pinv(matrix, rtol=xp.finfo(matrix.dtype).eps)
 
 
 def onto_simplex(rows: Array) -> Array:
@@ -72,25 +57,18 @@ def onto_simplex(rows: Array) -> Array:
     xp = namespace(rows)
     rows = rows - rows.max(-1, keepdims=True)
     tops = xp.cumsum(-xp.sort(-rows, axis=-1), axis=-1)
-    shift = ((tops - 1) / xp.arange(1, rows.shape[-1] + 1, dtype=rows.dtype)).max(-1, keepdims=True)
-    return xp.maximum(rows - shift, 0)
+    ranks = xp.arange(1, rows.shape[-1] + 1, dtype=rows.dtype)[None]
+    return xp.maximum(rows - ((tops - 1) / ranks).max(-1, keepdims=True), 0)
 
 
-def stationary_law(transition: Array) -> Array:
-    """The π with π Q = π and Σ π = 1; the least in norm where there are several."""
-    xp = namespace(transition)
-    law = inverse(xp.eye(len(transition), dtype=transition.dtype) - transition + 1).sum(0)
-    return onto_simplex(law)
-
-
-def rotations(seed: int, number: int, size: int) -> np.ndarray:
-    """`number` orthogonal matrices (size, size), uniform for the Haar measure."""
-    q, r = np.linalg.qr(np.random.default_rng(seed).standard_normal((number, size, size)))
-    return q * np.sign(np.diagonal(r, axis1=1, axis2=2))[:, None, :]
+def smallest_gap(values: Array) -> Array:
+    """The least distance between two values along the last axis."""
+    xp = namespace(values)
+    return xp.diff(xp.sort(values, axis=-1), axis=-1).min(-1, initial=np.inf)
 
 
 def eigenvectors(matrix: Array) -> tuple[Array, Array]:
-    """Real eigenvectors with unit length, and the gap between the real parts of their eigenvalues.
+    """Real eigenvectors of unit length, and the gap between the real parts of their eigenvalues.
 
     A complex pair gives two real vectors that span the same plane, and a gap of zero.
     """
@@ -98,76 +76,78 @@ def eigenvectors(matrix: Array) -> tuple[Array, Array]:
     if xp is np:
         values, vectors = np.linalg.eig(matrix)
     else:
-        values, vectors = jax.lax.linalg.eig(
-            matrix, compute_left_eigenvectors=False, enable_eigvec_derivs=True
-        )
+        values, vectors = jax.lax.linalg.eig(matrix, compute_left_eigenvectors=False, enable_eigvec_derivs=True)
     vectors = vectors.real + vectors.imag
-    gap = xp.diff(xp.sort(values.real, axis=-1), axis=-1).min(-1, initial=np.inf)
-    return vectors / xp.linalg.norm(vectors, axis=-2, keepdims=True), gap
+    return vectors / xp.linalg.norm(vectors, axis=0, keepdims=True), smallest_gap(values.real)
 
 
-def diagonals(matrices: Array, vectors: Array) -> Array:
-    """Row x is the diagonal of R⁻¹ C(x) R, for C = `matrices` (K, K, K) and R = `vectors`."""
-    return dot(inverse(vectors), matrices, vectors).diagonal(axis1=1, axis2=2)
+def transition_from(reduced: Array, pairs: Pairs) -> Array:
+    """Steps 8 and 9 of Algorithm 1, from UᵀO (`reduced`) and the moments of φ U."""
+    law = dot(inverse(reduced), pairs.L)  # step 8
+    return onto_simplex(dot(inverse(reduced * law[None]), pairs.N, inverse(reduced.T)))  # step 9
 
 
-def transition_from(reduced: Array, L: Array, N: Array) -> Array:
-    """Steps 8 and 9 of Algorithm 1, from UᵀO (`reduced`), UᵀL and UᵀNU."""
-    law = dot(inverse(reduced), L)  # step 8
-    return onto_simplex(dot(inverse(reduced * law[None, :]), N, inverse(reduced.T)))  # step 9
-
-
-def paper(pairs: Pairs, project: Project, num_states: int, seed: int) -> Solution:
+def paper(pairs: Pairs, project: Project, draws: Array) -> Solution:
     """Algorithm 1 of De Castro, Gassiat and Le Corff. Step 1 is `pairs` and `project`."""
-    xp, K = namespace(pairs.P), num_states
+    xp, K = namespace(pairs.P), draws.shape[1]
     U = xp.linalg.svd(pairs.P, full_matrices=False)[2][:K].T  # step 2
-    # Step 3. Only sums of the B(b) weighted by columns of U are used, so b is projected too.
-    B = dot(inverse(dot(U.T, pairs.P, U)), project(U).transpose(1, 0, 2))
-    theta = rotations(seed, 1, K)[0].astype(U.dtype)  # step 4
+    small = pairs.of(U)
+    # Step 3. The B(b) are only ever summed against columns of U, so b is projected on U as well.
+    B = dot(inverse(small.P), project(U).transpose(1, 0, 2))
+    q, r = xp.linalg.qr(draws[:K])
+    theta = q * xp.sign(r.diagonal())[None]  # step 4: uniform among orthogonal matrices
     C = dot(theta.T, B.reshape(K, -1)).reshape(K, K, K)
     R, gap = eigenvectors(C[0])  # step 5
-    reduced = dot(theta, diagonals(C, R))  # step 6: UᵀO = ΘΛ
-    transition = transition_from(reduced, dot(U.T, pairs.L), dot(U.T, pairs.N, U))
-    return Solution(dot(U, reduced), transition, gap)  # step 7 is `basis(y) @ coefficients`
+    reduced = dot(theta, dot(inverse(R), C, R).diagonal(axis1=1, axis2=2))  # step 6: UᵀO = ΘΛ
+    return Solution(dot(U, reduced), transition_from(reduced, small), gap)  # step 7 is `Estimate.densities`
 
 
-def whitening(pairs: Pairs) -> tuple[Array, Array]:
+def whitening(pairs: Pairs, prior: float = 1.0) -> tuple[Array, Array]:
     """W such that the features φ W are orthonormal under the law of the data, and W⁻ᵀ.
 
-    Every moment of those features has about the same variance, 1 / count. One observation's worth of
-    ridge for each feature keeps W finite where the data never goes.
+    Every moment of those features has about the same variance, 1 / count. A ridge of `prior` observations
+    for each feature keeps W finite where the data never goes.
     """
-    xp, size = namespace(pairs.G), len(pairs.G)
-    ridge = pairs.G.trace() * (1 / pairs.count + 4 * xp.finfo(pairs.G.dtype).eps)
-    root = xp.linalg.cholesky(pairs.G + ridge.astype(pairs.G.dtype) * xp.eye(size, dtype=pairs.G.dtype))
+    xp, G = namespace(pairs.G), pairs.G
+    ridge = xp.maximum(G.trace(), 1) * (prior / xp.maximum(pairs.count, 1) + 1e-6)
+    root = xp.linalg.cholesky(G + ridge * xp.eye(len(G), dtype=G.dtype))
     return xp.linalg.inv(root).T, root
 
 
-def subspace(pairs: Pairs, num_states: int) -> tuple[Array, Array]:
-    """The K features φ W that say most about neighbouring steps, and V with O = V WᵀO. Both (M, K).
+def subspace(pairs: Pairs, size: int) -> tuple[Array, Array]:
+    """The `size` whitened features φ W that say most about neighbouring steps, and V with O = V WᵀO.
 
     The rows and the columns of N and of P all lie in the span of O, so all four inform it.
     """
     xp = namespace(pairs.N)
     white, root = whitening(pairs)
-    N, P = dot(white.T, pairs.N, white), dot(white.T, pairs.P, white)
-    U = xp.linalg.svd(xp.concatenate([N, N.T, P, P.T], axis=1), full_matrices=False)[0][:, :num_states]
+    *_, N, P = pairs.of(white)
+    U = xp.linalg.svd(xp.hstack([N, N.T, P, P.T]), full_matrices=False)[0][:, :size]
     return dot(white, U), dot(root, U)
 
 
-def decompose(tensor: Array, L: Array, N: Array, P: Array, seed: int) -> Solution:
-    """The stable estimate within K whitened features, from their moments."""
-    xp, K = namespace(tensor), len(tensor)
-    C = dot(tensor.transpose(1, 0, 2), inverse(P))  # C(b) = A diag(O(b, ·)) A⁻¹
-    directions = rotations(seed, 8, K).reshape(-1, K).astype(tensor.dtype)
-    candidates, gaps = eigenvectors(dot(directions, C.reshape(K, -1)).reshape(-1, K, K))
-    before = candidates[xp.argmax(gaps)]
-    reduced = diagonals(C, before)
-    return Solution(reduced, transition_from(reduced, L, N), gaps.max())
-
-
-def stable(pairs: Pairs, project: Project, num_states: int, seed: int) -> Solution:
-    """Algorithm 1 on whitened features, with the best separated of many rotations."""
-    W, V = subspace(pairs, num_states)
-    found = decompose(project(W), dot(W.T, pairs.L), dot(W.T, pairs.N, W), dot(W.T, pairs.P, W), seed)
-    return found._replace(coefficients=dot(V, found.coefficients))
+def stable(pairs: Pairs, project: Project, draws: Array, one: Array) -> Solution:
+    """The symmetrised estimator on whitened features. φ `one` is the constant 1."""
+    xp, K = namespace(pairs.P), draws.shape[1]
+    W, V = subspace(pairs, K)
+    small = pairs.of(W)
+    # N P⁻¹ makes Y₁ stand in for Y₂, and P⁻¹ N does so for Y₃. That gives Σ π O⊗O and Σ π O⊗O⊗O.
+    before, after = dot(small.N, inverse(small.P)), dot(inverse(small.P), small.N)
+    second = dot(before, small.N)
+    third = dot(before, project(W).transpose(1, 0, 2), after)
+    third = sum(third.transpose(axes) for axes in itertools.permutations(range(3))) / 6
+    # Where the second is the identity, the third is Σ π^(-1/2) R⊗R⊗R with R orthogonal.
+    variances, axes = xp.linalg.eigh((second + second.T) / 2)
+    scales = xp.sqrt(xp.abs(variances) + xp.finfo(second.dtype).eps)[None]
+    third = multilinear(third, axes / scales).reshape(K, -1)
+    directions = draws / xp.linalg.norm(draws, axis=1, keepdims=True)
+    slices = dot(directions, third).reshape(-1, K, K)
+    gaps = smallest_gap(xp.linalg.eigvalsh(slices))
+    R = xp.linalg.eigh(slices[xp.argmax(gaps)])[1]
+    for _ in range(SWEEPS):  # diagonalise all the slices together
+        left, _, right = xp.linalg.svd(dot(third, outer_rows(R.T, R.T).T), full_matrices=False)
+        R = dot(left, right)
+    reduced = dot(axes * scales, R)
+    mass = dot(one, V, reduced)[None]
+    reduced = reduced / xp.where(xp.abs(mass) > 1e-6, mass, 1e-6)
+    return Solution(dot(V, reduced), transition_from(reduced, small), xp.where(variances[0] > 0, gaps.max(), 0))

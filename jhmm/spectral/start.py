@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jhmm.spectral import algebra
+from jhmm.transitions import stationary
 
 LEVELS = 256  # ranks are rounded to this many values, so that features are read from a table
 MAX_WINDOWS = 100_000
@@ -85,7 +86,8 @@ def _estimate(views: list[np.ndarray], num_states: int, seed: int) -> tuple[np.n
         a, b, c = (view @ W for view in views)
         return np.stack([(b * column[:, None]).T @ c for column in a.T]) / count
 
-    coefficients, transition, _ = algebra.stable(pairs, project, num_states, seed)
+    draws = np.random.default_rng(seed).standard_normal(algebra.draws_shape(num_states))
+    coefficients, transition, _ = algebra.stable(pairs, project, draws, np.eye(1, first.shape[1])[0])
     white, _ = algebra.whitening(pairs)
-    shares = np.maximum(algebra.stationary_law(transition), 0.2 / num_states)
+    shares = np.maximum(stationary(transition), 0.2 / num_states)
     return transition, white @ white.T @ coefficients * shares

@@ -1,0 +1,39 @@
+"""Arithmetic that takes NumPy or JAX arrays and answers in kind."""
+
+from functools import partial, reduce
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = Any  # a NumPy or a JAX array
+
+
+def namespace(*arrays: Array) -> ModuleType:
+    """`jax.numpy` if any of the arrays is JAX's, otherwise `numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def dot(*factors: Array) -> Array:
+    """The matrix product of all the factors, at full precision."""
+    product: Any = np.matmul if namespace(*factors) is np else partial(jnp.matmul, precision="highest")
+    return reduce(product, factors)
+
+
+def outer_rows(a: Array, b: Array) -> Array:
+    """Row by row, the flattened outer product: `(n, i)` and `(n, j)` to `(n, i j)`."""
+    return (a[:, :, None] * b[:, None, :]).reshape(len(a), a.shape[1] * b.shape[1])
+
+
+def outer_index(a: Array, b: Array, size: int) -> Array:
+    """The flat positions that go with `outer_rows`, where `b` counts up to `size`."""
+    return (a[:, :, None] * size + b[:, None, :]).reshape(len(a), a.shape[1] * b.shape[1])
+
+
+def multilinear(tensor: Array, matrix: Array) -> Array:
+    """A cubic tensor `(M, M, M)` with each of its axes multiplied by `matrix (M, K)`."""
+    for _ in range(3):
+        tensor = dot(tensor.reshape(-1, len(matrix)), matrix).T.reshape(-1, *tensor.shape[:2])
+    return tensor
