@@ -1,25 +1,18 @@
 """Arithmetic that takes NumPy or JAX arrays and answers in kind."""
 
-from functools import partial, reduce
-from types import ModuleType
+from functools import reduce
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+from jhmm.emissions.arrays import matmul, namespace
+
+__all__ = ["Array", "dot", "multilinear", "namespace", "outer_index", "outer_rows"]
 
 Array = Any  # a NumPy or a JAX array
 
 
-def namespace(*arrays: Array) -> ModuleType:
-    """`jax.numpy` if any of the arrays is JAX's, otherwise `numpy`."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
-
-
 def dot(*factors: Array) -> Array:
     """The matrix product of all the factors, at full precision."""
-    product: Any = np.matmul if namespace(*factors) is np else partial(jnp.matmul, precision="highest")
-    return reduce(product, factors)
+    return reduce(matmul, factors)
 
 
 def outer_rows(a: Array, b: Array) -> Array:

@@ -1,0 +1,211 @@
+"""Sums over windows of three consecutive observations, chunk by chunk, on the host or on devices."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jhmm.bases.arrays import Array, dot, namespace, outer_index, outer_rows
+from jhmm.bases.base import Basis
+from jhmm.observations import Observations, is_traced
+
+CHUNK_NUMBERS = 2**21  # the size of a chunk's largest array
+MAX_CHUNK = 2**16
+SCATTER_COST = 24  # how many multiplications of a matrix product one scattered addition is worth
+
+
+class Sums(NamedTuple):
+    """Sums over windows, of atoms rather than of the basis itself. What was not asked for is None."""
+
+    count: Array = None
+    L: Array = None
+    G: Array = None
+    N: Array = None
+    P: Array = None
+    M: Array = None
+
+
+class Total(NamedTuple):
+    """Sums, and what rounding has taken from them: together, twice the digits of either."""
+
+    value: Sums
+    lost: Sums
+
+    def plus(self, sums: Sums) -> "Total":
+        """Knuth's two-sum, which is exact."""
+        value = jax.tree.map(lambda a, b: a + b, self.value, sums)
+
+        def lose(a: Array, b: Array, total: Array, lost: Array) -> Array:
+            part = total - a
+            return lost + ((a - (total - part)) + (b - part))
+
+        return Total(value, jax.tree.map(lose, self.value, sums, value, self.lost))
+
+    def means(self) -> Sums:
+        """The count, and the other sums over it: in NumPy float64, unless they are traced."""
+        total = self if is_traced(self) else jax.tree.map(np.float64, jax.device_get(self))
+        sums = jax.tree.map(lambda value, lost: value + lost, *total)
+        count = namespace(sums.count).maximum(sums.count, 1)
+        return jax.tree.map(lambda part: part / count, sums)._replace(count=sums.count)
+
+
+def accumulate(observations: Observations, basis: Basis, orders: tuple[int, ...], W: Array = None) -> Total:
+    """One pass over the data. `orders` holds 2 for L, G, N and P, and 3 for M.
+
+    With `W (M, K)` the sums are of the K features `atoms @ W`. A JAX array stays where it is; anything else
+    goes to the device a chunk at a time, and is added up on the host in float64.
+    """
+    if observations.num_channels != basis.num_channels:
+        raise ValueError(
+            f"y has {observations.num_channels} columns, but the basis is for {basis.num_channels}: use "
+            "bases.Product for several channels, or y[..., None] for a batch of one channel"
+        )
+    data = observations.data
+    if not observations.on_device and not is_traced((data, W)):
+        return _on_host(observations, basis, orders, W)
+    if observations.form == "list":
+        gap = np.full((1, basis.num_channels), np.nan)
+        data = jnp.concatenate([part for sequence in data for part in (sequence, gap)])[None]
+    total, failed = _on_devices(data, W, basis, orders, _sharding(data))
+    if not is_traced(failed) and jax.device_get(failed):
+        basis.check(np.asarray(data).reshape(-1, basis.num_channels))
+    return total
+
+
+def _scattered(basis: Basis, order: int) -> bool:
+    return basis.width == 1 or SCATTER_COST * basis.width**order < basis.size**order
+
+
+def _chunk_size(basis: Basis, orders: tuple[int, ...], W: Array) -> int:
+    if W is not None:
+        numbers = W.shape[1] * max(W.shape[1], basis.width)
+    else:
+        numbers = max(basis.width**n if _scattered(basis, n) else basis.size ** (n - 1) for n in orders)
+    return int(np.clip(CHUNK_NUMBERS // numbers, 256, MAX_CHUNK))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _chunk_sums(u: Array, wanted: Array, W: Array, basis: Basis, orders: tuple[int, ...]) -> Sums:
+    """The sums over those of the n windows of `u (n + 2, D)` that are `wanted` and have no gap."""
+    seen = jnp.isfinite(u).all(1)
+    weight = (wanted & seen[:-2] & seen[1:-1] & seen[2:]).astype(u.dtype)[:, None]
+    u = jnp.where(seen[:, None], u, 0)
+    index, values = basis.atoms(u)
+    if W is not None:
+        dense = basis.combine(u, W.astype(u.dtype))
+    elif any(factor.local for factor in basis.factors):
+        dense = jnp.zeros((len(u), basis.size), u.dtype).at[jnp.arange(len(u))[:, None], index].add(values)
+    else:
+        dense = values
+
+    def moment(*lags: int) -> Array:
+        views = [slice(lag, lag + len(weight)) for lag in lags]
+        shape = (dense.shape[1],) * len(lags)
+        if W is None and _scattered(basis, len(lags)):
+            places = functools.reduce(lambda a, b: outer_index(a, b, basis.size), [index[v] for v in views])
+            terms = functools.reduce(outer_rows, [values[view] for view in views], weight)
+            return jnp.zeros(math.prod(shape), u.dtype).at[places].add(terms).reshape(shape)
+        left = functools.reduce(outer_rows, [dense[view] for view in views[:-1]], weight)
+        return dot(left.T, dense[views[-1]]).reshape(shape)
+
+    sums = Sums(weight.sum(), M=moment(0, 1, 2) if 3 in orders else None)
+    return sums._replace(L=moment(0), G=moment(0, 0), N=moment(0, 1), P=moment(0, 2)) if 2 in orders else sums
+
+
+def _on_host(observations: Observations, basis: Basis, orders: tuple[int, ...], W: Array) -> Total:
+    size, dtype = _chunk_size(basis, orders, W), jax.dtypes.canonicalize_dtype(float)
+    standard, W = basis.standard, W if W is None else W.astype(dtype)
+
+    def start(rows: np.ndarray) -> Sums:
+        basis.check(rows)
+        u = np.full((size + 2, rows.shape[1]), np.nan, dtype)
+        u[: len(rows)] = basis.unit(rows)
+        return _chunk_sums(u, True, W, standard, orders)
+
+    def add(total: Sums | None, sums: Sums) -> Sums:
+        sums = jax.tree.map(np.float64, jax.device_get(sums))
+        return sums if total is None else jax.tree.map(np.add, total, sums)
+
+    chunks = map(start, _chunks(observations, size))
+    total, running = None, next(chunks)
+    for following in chunks:  # the device works on one chunk while the host prepares the next
+        total, running = add(total, running), following
+    total = add(total, running)
+    return Total(total, jax.tree.map(np.zeros_like, total))
+
+
+def _pieces(observations: Observations, size: int) -> Iterator[np.ndarray]:
+    """All rows in order, at most `size` at a time, with a row of NaN after each sequence."""
+    data, longest = observations.data, observations.lengths.max()
+    gap = np.full((1, 1, observations.num_channels), np.nan, np.float32)
+    if observations.form != "list" and longest < size:
+        for first in range(0, len(data), step := size // (longest + 1)):
+            block = data[first : first + step]
+            yield np.hstack([block, gap.repeat(len(block), 0)]).reshape(-1, gap.size)
+        return
+    for sequence in data:
+        yield from (sequence[first : first + size] for first in range(0, len(sequence), size))
+        yield gap[0]
+
+
+def _chunks(observations: Observations, size: int) -> Iterator[np.ndarray]:
+    """Runs of at most `size + 2` rows that hold each window once."""
+    held, count = [], 0
+    for piece in _pieces(observations, size):
+        held.append(piece)
+        count += len(piece)
+        if count > size + 2:
+            rows = np.concatenate(held)
+            yield rows[: size + 2]
+            held, count = [rows[size:]], count - size
+    yield np.concatenate(held)
+
+
+def _sharding(y: Array) -> NamedSharding | None:
+    """How the sequences of `y (B, T, D)` are shared among devices, or None if they are not."""
+    sharding = jax.typeof(y).sharding if is_traced(y) else getattr(y, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.manual_axes or sharding.mesh.size <= 1:
+        return None
+    # A tracer does not show how it is split along automatic axes.
+    axes = (*sharding.spec, None)[0] or (len(y) % sharding.mesh.size == 0 and sharding.mesh.auto_axes)
+    return NamedSharding(sharding.mesh, PartitionSpec(axes)) if axes else None
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _on_devices(y: Array, W: Array, basis: Basis, orders: tuple[int, ...], sharding: Any) -> tuple[Total, Array]:
+    """The sums, and whether a value lay outside the range, in which case they are NaN."""
+
+    def local(y: Array, W: Array) -> Total:
+        total = _scan(y, W, basis, orders)
+        return jax.lax.psum(total, sharding.spec[0]) if sharding else total
+
+    if sharding:
+        specs = {"in_specs": (sharding.spec, PartitionSpec()), "out_specs": PartitionSpec()}
+        local = jax.shard_map(local, mesh=sharding.mesh, check_vma=False, **specs)
+    total = local(y, W)
+    return total, jnp.isnan(total.value.count)
+
+
+def _scan(y: Array, W: Array, basis: Basis, orders: tuple[int, ...]) -> Total:
+    steps, rows = y.shape[1], y.reshape(-1, y.shape[2])
+    if len(rows) < 3:
+        rows = jnp.pad(rows, ((0, 2), (0, 0)), mode="edge")
+    count = len(rows) - 2
+    size = min(count, _chunk_size(basis, orders, W))
+
+    @jax.checkpoint
+    def chunk(first: Array) -> Sums:
+        start = jnp.minimum(first, count - size)  # the last chunk overlaps the one before
+        u = basis.unit(jax.lax.dynamic_slice_in_dim(rows, start, size + 2))
+        at = start + jnp.arange(size)
+        sums = _chunk_sums(u, (at >= first) & (at % steps < steps - 2), W, basis.standard, orders)
+        return jax.tree.map(lambda part: jnp.where(jnp.isinf(u).any(), jnp.nan, part), sums)
+
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(chunk, 0))
+    starts = jnp.arange(0, count, size)
+    return jax.lax.scan(lambda total, first: (total.plus(chunk(first)), None), Total(zero, zero), starts)[0]
