@@ -1,0 +1,210 @@
+"""Learned emissions as a table over cells of each channel, which is what makes an EM iteration cheap.
+
+Observations are grouped into fine cells once. Their likelihood is the probability of their cell, so a pass
+over the data is a look-up and a histogram, and rounded values cannot draw a density into spikes.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import expit
+
+from jhmm.emissions.arrays import matmul, namespace
+from jhmm.emissions.base import Emissions, pytree
+from jhmm.emissions.channels import Channels, lattice_step, untie
+from jhmm.emissions.coordinate import Coordinate, candidates, unstack
+from jhmm.emissions.gaussian import Sums
+from jhmm.emissions.shapes import Counts, Shapes, normal_scores
+
+OUTWARD = np.array([0.02, 0.06, 0.15, 0.4, 1, 2, 5, 20, 100])  # edges beyond the data, in ranges
+
+
+class Table(NamedTuple):
+    """How C cells see the splines: a cell's probability is `overlap (D, C, G)` @ nodes + `background (D, C)`.
+
+    `reference (D, A + 1 + C)` is taken from the log probabilities, to keep their float32 sum small.
+    """
+
+    overlap: Any
+    background: Any
+    reference: Any
+
+    def cell_probs(self, node_probs: Any) -> Any:
+        """`(D, K, G)` to `(D, K, C)`."""
+        return matmul(node_probs, self.overlap.swapaxes(1, 2)) + self.background[:, None]
+
+    def spread(self, node_probs: Any, cells: Any) -> Any:
+        """The expected counts at the nodes, `(D, K, G)`, given those of the cells."""
+        return node_probs * matmul(cells / self.cell_probs(node_probs), self.overlap)
+
+
+class Histograms(NamedTuple):
+    """Sums of the weights and of their squares for each code, `(D, K, A + 1 + C)`, and sums of scores."""
+
+    weights: Any
+    squares: Any
+    scores: Sums | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Cells:
+    """A partition of each channel, on the host. Codes below A are atoms, A is missing, and the rest are cells."""
+
+    channels: Channels
+    edges: np.ndarray  # (D, C - 1)
+    values: list[np.ndarray]  # each channel's sorted and untied sample
+    reference: np.ndarray
+    nodes: int
+
+    @classmethod
+    def of(cls, rows: np.ndarray, channels: Channels, nodes: int) -> "Cells":
+        """About `nodes` cells for each channel, fine wherever the sample `rows (N, D)` lies."""
+        rows = channels.wrap(rows)
+        remainder = (channels.slot(rows) == channels.atoms.shape[-1]) & ~np.isnan(rows)
+        columns = [_column(rows[:, d], remainder[:, d], channels, d, nodes) for d in range(rows.shape[1])]
+        edges, values = zip(*columns, strict=True)
+        cells = cls(channels, np.stack(edges), list(values), np.zeros(0), nodes)
+        counts = cells.histograms(cells.encode(rows), np.ones((len(rows), 1)))[:, 0]
+        reference = np.log((counts + 0.1) / (counts.sum(axis=1, keepdims=True) + 1))
+        reference[:, cells.missing] = 0
+        return dataclasses.replace(cells, reference=reference)
+
+    @property
+    def missing(self) -> int:
+        return self.channels.atoms.shape[-1]
+
+    def encode(self, y: Any) -> Any:
+        """The codes of `y (..., D)`, in NumPy or in JAX."""
+        xp, y = namespace(y), self.channels.wrap(y)
+        cells = xp.stack([xp.searchsorted(edges, y[..., d]) for d, edges in enumerate(self.edges)], axis=-1)
+        codes = xp.where(xp.isnan(y), self.missing, self.missing + 1 + cells)
+        if self.channels.prior[:, :-1].any():
+            slot = self.channels.slot(y)
+            codes = xp.where(slot < self.missing, slot, codes)
+        return codes.astype("int16")
+
+    def histograms(self, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """`(D, K, A + 1 + C)` from `codes (N, D)` and `weights (N, K)`."""
+        size = self.missing + 2 + self.edges.shape[1]
+        return np.array(
+            [[np.bincount(column, w, size) for w in weights.T] for column in codes.T.astype(np.intp)]
+        )
+
+    def candidates(self, d: int) -> list[Coordinate]:
+        found = candidates(self.values[d], self.channels.bounds(d), self.channels.kinds[d])
+        return found[:1] if self.channels.kinds[d] == "categorical" else found
+
+    def positions(self, d: int, coordinate: Coordinate) -> np.ndarray:
+        """The ends of channel d's cells in one channel's coordinate, `(C + 1,)`."""
+        return np.maximum.accumulate(np.r_[0, coordinate(self.edges[d])[0], 1])
+
+    def table(self, coordinates: dict[int, Coordinate]) -> Table:
+        """The table for these channels in these coordinates. Between nodes the density is a straight line."""
+        overlaps, backgrounds, share = [], [], self.channels.contamination
+        broad = unstack(self.channels.background)
+        for d, coordinate in coordinates.items():
+            u = np.clip(
+                self.positions(d, coordinate)[:, None] * (self.nodes - 1) - np.arange(self.nodes), -1, 1
+            )
+            below = u - u * abs(u) / 2
+            overlaps.append(np.diff(below, axis=0) * ((1 - share) / (below[-1] - below[0])))
+            backgrounds.append(share * np.diff(self.positions(d, broad[d])) + 1e-25)
+        return Table(np.stack(overlaps), np.stack(backgrounds), self.reference[list(coordinates)])
+
+
+@pytree
+class Tabulated(Emissions):
+    """`shapes` as emissions over the codes of `Cells`."""
+
+    shapes: Shapes
+    table: Table
+    handles_gaps = True
+
+    def code_log_probs(self) -> Any:
+        """`(D, K, A + 1 + C)`."""
+        xp, shares = namespace(self), self.shapes.log_shares
+        cells = shares[..., -1:] + xp.log(self.table.cell_probs(self.shapes.node_probs))
+        return xp.concatenate([shares[..., :-1], xp.zeros_like(shares[..., -1:]), cells], axis=-1)
+
+    def log_density(self, y: Array) -> Array:
+        rows = (self.code_log_probs() - self.table.reference[:, None]).swapaxes(1, 2)
+        total = sum(_look_up(rows[d], y[..., d]) for d in range(len(rows)))
+        return total + self.shapes.log_copula(*self._scores(y)) if self.shapes.coupled else total
+
+    def statistics(self, y: Array, weights: Array) -> Histograms:
+        size, states = self.table.reference.shape[-1], weights.shape[-1]
+
+        def histograms(weights: Array) -> Array:
+            empty = jnp.zeros((size, states), weights.dtype)
+            sums = [
+                empty.at[y[..., d].astype("uint16")].add(weights, mode="promise_in_bounds")
+                for d in range(y.shape[-1])
+            ]
+            return jnp.stack(sums).swapaxes(1, 2)
+
+        scores = self.shapes.score_sums(*self._scores(y), weights) if self.shapes.coupled else None
+        return Histograms(histograms(weights), histograms(weights**2), scores)
+
+    def update(self, statistics: Histograms) -> "Tabulated":
+        slots, cells = split(statistics.weights, self.shapes)
+        counts = Counts(self.table.spread(self.shapes.node_probs, cells), slots, statistics.scores)
+        return Tabulated(self.shapes.update(counts), self.table)
+
+    def _scores(self, codes: Array) -> tuple[Array, Array]:
+        """Normal scores of the middles of the cells, `(..., K, E)`, and which codes are cells."""
+        coupled, first = self.shapes.coupled, self.shapes.logits.shape[-1]
+        probs = self.table.cell_probs(self.shapes.node_probs)
+        rows = normal_scores(jnp.cumsum(probs, axis=-1) - probs / 2).swapaxes(1, 2)
+        scores = [_look_up(rows[d], jnp.maximum(codes[..., d] - first, 0)) for d in coupled]
+        return jnp.stack(scores, axis=-1), codes[..., coupled] >= first
+
+
+def split(histograms: Any, shapes: Shapes) -> tuple[Any, Any]:
+    """Histograms over codes as those over slots `(D, K, A + 1)` and over cells `(D, K, C)`."""
+    first = shapes.logits.shape[-1]
+    cells = histograms[..., first:]
+    remainder = cells.sum(axis=-1, keepdims=True)
+    return namespace(histograms).concatenate([histograms[..., : first - 1], remainder], axis=-1), cells
+
+
+def count_nodes(num_states: int, num_channels: int) -> int:
+    """How finely to tabulate: many states on few channels have narrow densities."""
+    return 256 if num_states <= 8 * num_channels else 512 if num_states <= 20 * num_channels else 1024
+
+
+def _look_up(rows: jax.Array, codes: Array) -> Array:
+    return rows.at[codes.astype("uint16")].get(mode="promise_in_bounds")
+
+
+def _column(
+    column: np.ndarray, remainder: np.ndarray, channels: Channels, d: int, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """One channel's `size - 1` edges, by rank and by value, and its untied sample."""
+    sample = column[remainder] if remainder.any() else np.r_[channels.background.centres[d]]
+    distinct, counts = np.unique(sample, return_counts=True)
+    values = untie(sample, float(channels.step[d]), channels.bounds(d))
+    inner = distinct[(distinct > 2 * values[0] - values[-1]) & (distinct < 2 * values[-1] - values[0])]
+    step = float(channels.step[d]) or (lattice_step(inner) if len(distinct) < len(sample) else 0.0)
+
+    quarter, span = (size - 2 * len(OUTWARD) - 3) // 4, values[-1] - values[0]
+    tails = expit(np.linspace(-1, 1, quarter) * np.log(len(values)))
+    levels = np.r_[(np.arange(2 * quarter) + np.e % 1) / (2 * quarter), tails]
+    by_rank = np.interp(levels * (len(values) - 1), np.arange(len(values)), values)
+    by_value = np.linspace(values[0] - span / 999, values[-1] + span / 999, quarter + 2)
+    edges = np.r_[by_rank, by_value, values[0] - span * OUTWARD, values[-1] + span * OUTWARD]
+    if step:
+        anchor = channels.anchor[d] if channels.step[d] else inner[0]
+        edges = anchor + step * (np.floor((edges - anchor) / step + 1e-3) + 0.5)
+    elif len(distinct) > 1:
+        above = np.searchsorted(distinct, edges).clip(1, len(distinct) - 1)
+        tied = (
+            (counts[above] > 1) & (counts[above - 1] > 1) & (edges >= distinct[0]) & (edges <= distinct[-1])
+        )
+        edges = np.where(tied, (distinct[above] + distinct[above - 1]) / 2, edges)
+    low, high = channels.bounds(d)
+    edges = np.unique(edges[(edges > low) & (edges < high)])
+    return np.r_[edges, np.full(size - 1 - len(edges), np.inf)], values

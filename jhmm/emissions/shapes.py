@@ -1,0 +1,152 @@
+"""The part of learned emissions that differs between states, and its weighted update."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import ndtri
+
+from jhmm.emissions import logspline
+from jhmm.emissions.arrays import log_softmax, matmul, namespace
+from jhmm.emissions.base import pytree, take
+from jhmm.emissions.gaussian import HALF_LOG_TAU, Sums, log_normal, normal_sums
+
+ABSENT = -1e4  # the logit of an unused slot
+TAIL = 1e-5  # normal scores stop at this probability, where float32 still resolves a cdf
+INDEPENDENCE = 1.0  # imaginary uncorrelated observations in each state
+
+
+class Counts(NamedTuple):
+    """Weights at the nodes `(D, K, G)` and the slots `(D, K, A + 1)`, and sums of normal scores."""
+
+    nodes: Any
+    slots: Any
+    scores: Sums | None
+
+
+@pytree
+class Shapes:
+    """For each channel and state, a log-spline and the shares of the atoms; for each state, a Gaussian copula.
+
+    `coefficients (D, K, M)` have independent normal priors of this `precision`, which sets the smoothness.
+    `logits (D, K, A + 1)` weigh the atoms and the remainder, with `prior (D, A + 1)` imaginary observations.
+    `factor (K, E, E)`, once its rows have unit length, is the Cholesky factor of the correlation between the
+    channels in `coupled`. `sizes (K,)` are about the numbers of steps that the states were fitted on.
+    """
+
+    coefficients: Any
+    precision: Any
+    logits: Any
+    prior: Any
+    factor: Any
+    sizes: Any
+    periodic: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
+    coupled: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    nodes: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def basis(self) -> np.ndarray:
+        return logspline.design(self.periodic, self.nodes)
+
+    @property
+    def node_probs(self) -> Any:
+        """`(D, K, G)`."""
+        return namespace(self).exp(logspline.node_log_probs(self.basis, self.coefficients))
+
+    @property
+    def log_shares(self) -> Any:
+        """`(D, K, A + 1)`, and ABSENT or so where a slot is unused."""
+        return log_softmax(namespace(self).where(self.prior[:, None] > 0, self.logits, ABSENT))
+
+    @property
+    def unit_factor(self) -> Any:
+        return self.factor / namespace(self).sqrt((self.factor**2).sum(axis=-1, keepdims=True))
+
+    def log_copula(self, scores: Array, seen: Array) -> Array:
+        """`(..., K)` from normal `scores (..., K, E)`, over the channels that are `seen (..., E)`."""
+        scores = jnp.where(seen[..., None, :], scores, 0)
+        independent = (scores**2).sum(axis=-1) / 2 + HALF_LOG_TAU * seen.sum(
+            axis=-1, keepdims=True, dtype=scores.dtype
+        )
+        return log_normal(scores, seen, self.unit_factor) + independent
+
+    def score_sums(self, scores: Array, seen: Array, weights: Array) -> Sums:
+        return normal_sums(jnp.where(seen[..., None, :], scores, 0), seen, self.unit_factor, weights)
+
+    def penalty(self) -> Any:
+        """Minus the log prior, up to a constant."""
+        xp = namespace(self)
+        total = (self.precision * self.coefficients**2).sum() / 2 - (
+            self.prior[:, None] * self.log_shares
+        ).sum()
+        if self.coupled:
+            factor = self.unit_factor
+            identity = xp.broadcast_to(xp.eye(len(self.coupled), dtype=factor.dtype), factor.shape)
+            inverse = np.linalg.inv(factor) if xp is np else solve_triangular(factor, identity, lower=True)
+            log_diagonal = xp.log(xp.diagonal(factor, axis1=1, axis2=2))
+            total = total + INDEPENDENCE * (log_diagonal.sum() + (inverse**2 - identity).sum() / 2)
+        return total
+
+    def update(self, counts: Counts) -> "Shapes":
+        """A Newton step for each log-spline, and the shares and correlations in closed form."""
+        xp = namespace(self, counts)
+        coefficients = logspline.newton(self.basis, self.coefficients, self.precision, counts.nodes)
+        logits = xp.log(counts.slots + self.prior[:, None] + 1e-30)
+        factor = None if counts.scores is None else correlate(counts.scores.second)
+        return dataclasses.replace(self, coefficients=coefficients, logits=logits, factor=factor)
+
+    def unconstrained(self) -> tuple[dict[str, Array], Callable[[Any], "Shapes"]]:
+        """Changes of the parameters, the splines' scaled so that each has unit information a step."""
+        root, tilt = _whitening(self)
+
+        def rebuild(params: dict[str, Array]) -> Shapes:
+            step = solve_triangular(root, params["shape"][..., None], lower=True, trans=1)[..., 0]
+            with jax.numpy_rank_promotion("allow"):
+                changes = {"coefficients": self.coefficients + logspline.untilt(step, tilt)}
+            changes["logits"] = self.logits + params["masses"]
+            if self.coupled:
+                changes["factor"] = matmul(
+                    self.unit_factor, jnp.tril(params["copula"], -1) + np.eye(len(self.coupled))[None]
+                )
+            return dataclasses.replace(self, **changes)
+
+        free = {"shape": self.coefficients, "masses": self.logits} | (
+            {"copula": self.factor} if self.coupled else {}
+        )
+        return jax.tree.map(jnp.zeros_like, free), rebuild
+
+    def permute(self, order: Any) -> "Shapes":
+        axes = {"coefficients": 1, "precision": 1, "logits": 1, "sizes": 0} | (
+            {"factor": 0} if self.coupled else {}
+        )
+        return dataclasses.replace(
+            self, **{name: take(getattr(self, name), order, axis) for name, axis in axes.items()}
+        )
+
+
+def normal_scores(cdf: Array) -> Array:
+    return ndtri(TAIL + (1 - 2 * TAIL) * jnp.clip(cdf, 0, 1))
+
+
+def correlate(products: Any) -> Any:
+    """The Cholesky factor of the correlation, from sums of products of scores `(K, E, E)` and the prior."""
+    xp = namespace(products)
+    diagonal = xp.diagonal(products, axis1=1, axis2=2)
+    products = products + (INDEPENDENCE + 1e-5 * diagonal[..., None]) * np.eye(products.shape[-1])
+    scale = xp.sqrt(xp.diagonal(products, axis1=1, axis2=2))
+    return xp.linalg.cholesky(products / scale[:, :, None] / scale[:, None, :])
+
+
+@jax.jit
+def _whitening(shapes: Shapes) -> tuple[Array, Array]:
+    with jax.numpy_rank_promotion("allow"):
+        shapes = jax.lax.stop_gradient(shapes)
+        probs = shapes.node_probs
+        centred, tilt = logspline.centre(shapes.basis, probs)
+        information = logspline.curvature(centred, probs, shapes.precision / (1 + shapes.sizes[:, None]))
+        return jnp.linalg.cholesky(information * (1 + 1e-4 * np.eye(logspline.SIZE))), tilt

@@ -1,0 +1,140 @@
+"""Between models and the arrays that EM works on."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jhmm.emissions import Gaussian, Learned
+from jhmm.emissions.cells import Cells
+from jhmm.emissions.logspline import FREE
+from jhmm.emissions.shapes import Shapes
+from jhmm.fitting.data import Data
+from jhmm.fitting.em import Run
+from jhmm.fitting.objective import Parameters, Problem, Statistics
+from jhmm.fitting.result import Fit
+from jhmm.fitting.runner import Runner
+from jhmm.model import HMM
+
+PARTS = ("initial", "transition", "emissions", "regression")
+
+
+def make_rules(
+    initial: Any, transition: Any, *, learned: bool, mode: str | None, frozen: Any = (), dense: bool = True
+) -> Problem:
+    """A problem without data, in which the zeros of these laws stay. Only learned emissions get priors on moves."""
+    if mode not in (None, "stationary", "free"):
+        raise ValueError(f"initial must be 'stationary', 'free' or None, not {mode!r}")
+    frozen = frozenset([frozen] if isinstance(frozen, str) else frozen)
+    if not frozen <= set(PARTS):
+        raise ValueError(
+            f"frozen takes parts among {', '.join(PARTS)}, not {', '.join(sorted(frozen - set(PARTS)))}"
+        )
+    initial, transition = np.asarray(initial), np.asarray(transition)
+    dense = dense and bool(transition.min() > (1e-11 if "transition" in frozen else 0))
+    imagined = np.array(0.5 / len(initial) if learned and "transition" not in frozen else 0.0)
+    return Problem((), None, initial > 0, transition > 0, imagined, mode, frozen, dense)
+
+
+def check_states(data: Data, num_states: int) -> None:
+    if (known := data.first.known) is not None:
+        bad = ~np.isin(known.rows[:, 0], np.arange(-1, num_states))
+        if bad.any():
+            raise ValueError(
+                f"states must be whole numbers from 0 to {num_states - 1}, or -1 where unknown, "
+                f"but {known.locate(int(bad.argmax()))} has {known.rows[bad.argmax(), 0]:g}"
+            )
+
+
+def count_parameters(shapes: Shapes, freedom: np.ndarray) -> np.ndarray:
+    """Each state's effective number of emission parameters `(K,)`, given its splines' `freedom (D, K)`."""
+    has_density, coupled = shapes.prior[:, -1:] > 1e-3, len(shapes.coupled)
+    return (
+        (freedom * has_density).sum(axis=0)
+        + ((shapes.prior > 1e-3).sum(axis=1) - 1).sum()
+        + coupled * (coupled - 1) / 2
+    )
+
+
+def fewest_parameters(shapes: Shapes) -> float:
+    """What one more state costs at the least: its emissions' parameters, and moves to and from it."""
+    channels, states = shapes.coefficients.shape[:2]
+    return count_parameters(shapes, np.full((channels, 1), FREE))[0] + 2 * min(states - 1, 3)
+
+
+def medians(cells: Cells, histograms: np.ndarray) -> np.ndarray:
+    """Each state's median `(K,)` of the first channel, and its mean rank to break ties, as sort keys."""
+    edges = cells.edges[0].clip(cells.values[0][0], cells.values[0][-1])
+    middles = (np.r_[edges[0], edges] + np.r_[edges, edges[-1]]) / 2
+    order = np.argsort(np.r_[cells.channels.atoms[0], np.inf, middles], kind="stable")[:-1]
+    counts = histograms[0][:, order] + 1e-12
+    below = counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True)
+    return np.stack([-below @ counts.sum(axis=0), (below < 0.5).sum(axis=1)])
+
+
+def to_gaussian(cells: Cells, shapes: Shapes, histograms: np.ndarray) -> Gaussian:
+    """The Gaussians with the moments of these histograms and the correlations of these shapes."""
+    edges = np.stack(
+        [row.clip(values[0], values[-1]) for row, values in zip(cells.edges, cells.values, strict=True)]
+    )
+    low, high = np.hstack([edges[:, :1], edges])[:, None], np.hstack([edges, edges[:, -1:]])[:, None]
+    counts = histograms[..., cells.missing + 1 :] + 1e-3 / edges.shape[1]
+    weights = counts / counts.sum(axis=-1, keepdims=True)
+    mean = (weights * (low + high) / 2).sum(axis=-1)
+    variance = (weights * (((low + high) / 2 - mean[..., None]) ** 2 + (high - low) ** 2 / 12)).sum(axis=-1)
+    return Gaussian(
+        mean.T, factor=np.sqrt(variance.T)[..., None] * (shapes.unit_factor if shapes.coupled else 1)
+    )
+
+
+def conclude(
+    runner: Runner,
+    run: Run,
+    sums: Statistics,
+    emissions: Any,
+    freedom: np.ndarray | None,
+    names: Any,
+    steps: int,
+) -> Fit:
+    """The result of the last `run`, whose parameters have these `sums` and stand for these `emissions`."""
+    rules, data, (initial, transition, _, regression) = runner.rules, runner.data, run.parameters
+    model = HMM(initial, transition, emissions, names=names, origin=runner.origin, regression=regression)
+    if runner.streamed:
+        exact = dataclasses.replace(runner, cells=None)
+        log_likelihood = exact.log_likelihood(Parameters(initial, transition, model.emissions, regression))
+    else:
+        log_likelihood = float(
+            np.sum(model.log_likelihood(data.first.y, covariates=data.first.covariates), dtype=np.float64)
+        )
+
+    moves = rules.moves.sum() - len(initial)
+    counts = {
+        "initial": rules.starts.sum() - 1 if rules.initial == "free" else 0,
+        "transition": moves,
+        "emissions": _count_emissions(emissions, freedom),
+        "regression": 0 if regression is None else moves * len(regression.centre),
+    }
+    occupancy = sums.first + sums.moves.sum(axis=0)
+    # Cells' probabilities differ from densities by a constant, which the exact likelihood reveals.
+    history = run.history + (log_likelihood - sums.log_likelihood if runner.cells is not None else 0)
+    return Fit(
+        model,
+        log_likelihood,
+        bool(run.converged),
+        history,
+        float(sum(count for part, count in counts.items() if part not in rules.frozen)),
+        steps,
+        occupancy / occupancy.sum(),
+        tuple(np.flatnonzero(occupancy < 1).tolist()),
+        rules.initial,
+        tuple(sorted(rules.frozen)),
+    )
+
+
+def _count_emissions(emissions: Any, freedom: np.ndarray | None) -> float:
+    if isinstance(emissions, Learned):
+        return 0 if freedom is None else count_parameters(emissions.shapes, freedom).sum()
+    if isinstance(emissions, Gaussian):
+        return emissions.num_states * emissions.num_channels * (emissions.num_channels + 3) / 2
+    return sum(np.size(leaf) for leaf in jax.tree.leaves(emissions.unconstrained()[0]))

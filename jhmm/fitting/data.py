@@ -1,0 +1,247 @@
+"""The data of a fit: checked, sampled, and cut into pieces when it should not all be in memory."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jhmm.fitting.objective import Batch
+from jhmm.observations import Names, Observations, is_traced, parse, parse_like
+from jhmm.transitions import Regression
+
+PIECE = 1_280_000  # steps times channels in memory at a time
+WINDOW = 384
+
+
+class Span(NamedTuple):
+    sequence: int
+    start: int
+    stop: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Sequences with their known states and covariates. `spans` say where they lie in a larger part."""
+
+    y: Observations
+    known: Observations | None = None
+    covariates: Observations | None = None
+    spans: list[Span] | None = None
+
+    def cut(self, spans: list[Span]) -> "Part":
+        def take(whole: Observations | None) -> Any:
+            return whole and Observations(
+                [np.asarray(whole.data[b][i:j]) for b, i, j in spans], "list", whole.names
+            )
+
+        return Part(take(self.y), take(self.known), take(self.covariates), spans)
+
+    def windows(self, length: int) -> list[Span]:
+        lengths = self.y.lengths.tolist()
+        return [Span(b, i, min(i + length, n)) for b, n in enumerate(lengths) for i in range(0, n, length)]
+
+    def pieces(self, limit: int) -> Iterator["Part"]:
+        """Parts of at most `limit` steps. A long sequence goes alone, in pieces that overlap by a step."""
+        spans: list[Span] = []
+        steps = 0
+        for b, length in enumerate(self.y.lengths.tolist()):
+            if length > limit:
+                yield from (
+                    self.cut([Span(b, i, min(i + limit, length))]) for i in range(0, length - 1, limit - 1)
+                )
+                continue
+            if steps + length > limit:
+                yield self.cut(spans)
+                spans, steps = [], 0
+            spans.append(Span(b, 0, length))
+            steps += length
+        if spans:
+            yield self.cut(spans)
+
+    def batches(
+        self, encode: Callable[[Observations], list[Any]], regression: Regression | None
+    ) -> list[Batch]:
+        """`encode` gives the values and lengths of each batch."""
+        packed = encode(self.y)
+        nothing = [None] * len(packed)
+        known = self.known and [batch.values[..., 0] for batch in self.known.pack(fill=-1, dtype=np.int16)]
+        covariates = regression and self.covariates and regression.pack(self.covariates)
+        return [
+            Batch(*pair, *rest)
+            for pair, *rest in zip(packed, known or nothing, covariates or nothing, strict=True)
+        ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """One part or, for data that is read afresh at each pass, a way to get at many."""
+
+    parts: Callable[[], Iterable[Part]]
+    streamed: bool = False
+    sharding: NamedSharding | None = None
+
+    @classmethod
+    def read(
+        cls,
+        y: Any,
+        states: Any,
+        covariates: Any,
+        *,
+        names: Names = None,
+        channels: int | None = None,
+        regression: Regression | None = None,
+    ) -> "Data":
+        """Parse the arguments of `fit` or `refine`."""
+        if is_traced((y, states, covariates)):
+            raise TypeError("fitting needs concrete data: under jit or grad, optimise model.unconstrained()")
+        if isinstance(y, Iterator):
+            raise TypeError(
+                "y can be read only once, but EM makes many passes: give a function that returns it"
+            )
+        if callable(y) or _is_collection(y):
+            if states is not None or covariates is not None:
+                raise ValueError("states= and covariates= need y as an array or a list, not as an iterable")
+            items = y if callable(y) else lambda: y
+            first = next(iter(items()), None)
+            first = parse([] if first is None else first, names=names, channels=channels)
+            read = functools.partial(parse, names=first.names, channels=first.num_channels)
+            return cls(lambda: (Part(read(item).host()) for item in items()), streamed=True)
+
+        observations = parse(_gather(y), names=names, channels=channels).host()
+        if states is not None:
+            states = parse_like(observations, _gather(states), "states", channels=1)
+        if regression is not None:
+            covariates = regression.parse(observations, _gather(covariates))
+        elif covariates is not None:
+            covariates = parse_like(observations, _gather(covariates), "covariates")
+        arrays = y if isinstance(y, list | tuple) else [y]
+        mapped = any(isinstance(array, np.memmap) for array in arrays)
+        large = observations.lengths.sum() * observations.num_channels > PIECE
+        return cls.of(Part(observations, states, covariates), mapped and large, _sharding(y))
+
+    @classmethod
+    def of(cls, part: Part, streamed: bool = False, sharding: NamedSharding | None = None) -> "Data":
+        return cls(lambda: [part], streamed, sharding)
+
+    @functools.cached_property
+    def first(self) -> Part:
+        return next(iter(self.parts()))
+
+    @functools.cached_property
+    def steps(self) -> int:
+        return sum(int(part.y.lengths.sum()) for part in self.parts())
+
+    def pieces(self, width: int = 1) -> Iterator[Part]:
+        """All the data, a bounded amount at a time, for work that holds `width` numbers for each step."""
+        limit = max(WINDOW, PIECE // max(self.first.y.num_channels, width // 8))
+        for part in self.parts():
+            yield from part.pieces(limit) if part.y.lengths.sum() > limit else [part]
+
+    def survey(
+        self,
+        limit: int,
+        check: Callable[[np.ndarray, Callable[[int], str]], None],
+        categorical: Iterable[int] = (),
+    ) -> tuple[np.ndarray, int]:
+        """Check every value. Gives about `limit` rows, with the extremes and each category, and the steps seen."""
+        stride, samples, seen, position = -(-self.steps // limit), [], 0, 0
+        rng, categorical = np.random.default_rng(0), list(categorical)
+        for piece in self.pieces():
+            rows, locate = piece.y.rows, functools.partial(_locate, piece, self.first.y.form == "single")
+            if np.isinf(rows).any():
+                row, d = np.argwhere(np.isinf(rows))[0]
+                raise ValueError(
+                    f"y is infinite in {piece.y.label(d)}, {locate(row)}: use NaN for a missing value"
+                )
+            check(rows, locate)
+            missing = np.isnan(rows)
+            seen, position = seen + int((~missing.all(axis=1)).sum()), position + len(rows)
+            if stride > 1:
+                chosen = [rng.choice(len(rows), -(-len(rows) // stride), replace=False)]
+                chosen += [np.where(missing, -np.inf, sign * rows).argmax(axis=0) for sign in (1, -1)]
+                chosen += [np.unique(rows[:, d], return_index=True)[1] for d in categorical]
+                rows = rows[np.unique(np.concatenate(chosen))]
+            samples.append(rows)
+        return np.concatenate(samples), seen
+
+    def sample(self, limit: int) -> "Data":
+        """Windows spread over the data, of about `limit` steps in all; the data itself if it is not much more."""
+        if self.steps <= 1.6 * limit and not self.streamed:
+            return self
+        share, owed, parts = min(1.0, limit / self.steps), 0.5, []
+        for part in self.parts():
+            spans = part.windows(WINDOW)
+            spans = [
+                span for span in spans if span.start == 0 or span.stop - span.start == WINDOW or share == 1
+            ]
+            odds = np.full(len(spans), share)
+            if part.known is not None:  # labels may be rare, and they fix the numbering
+                labelled = np.array([(part.known.data[b][i:j] >= 0).any() for b, i, j in spans])
+                odds = np.minimum(1, odds / 2 + labelled * odds.sum() / 2 / max(1, labelled.sum()))
+            totals = np.floor(np.r_[owed, owed + odds.cumsum()])
+            owed = (owed + odds.sum()) % 1
+            if chosen := [span for span, taken in zip(spans, np.diff(totals), strict=True) if taken]:
+                parts.append(part.cut(chosen))
+        return Data.of(parts[0] if len(parts) == 1 else _concatenate(parts))
+
+    def in_memory(self) -> "Data":
+        parts = list(self.parts())
+        return Data.of(parts[0] if len(parts) == 1 else _concatenate(parts), sharding=self.sharding)
+
+    def place(self, batch: Batch) -> Batch:
+        """`batch` on the devices, its sequences spread over them as those of y were."""
+        if self.sharding is None:
+            return jax.device_put(batch)
+        sharding, extra = self.sharding, -len(batch.lengths) % self.sharding.mesh.size
+
+        def put(array: np.ndarray) -> jax.Array:
+            array = np.concatenate([array, array[-1:].repeat(extra, axis=0)])
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+        lengths = np.r_[batch.lengths, np.zeros(extra, batch.lengths.dtype)]
+        placed = jax.tree.map(put, batch._replace(lengths=None))
+        return placed._replace(
+            lengths=jax.make_array_from_callback(lengths.shape, sharding, lengths.__getitem__)
+        )
+
+
+def _is_collection(y: Any) -> bool:
+    """Whether `y` is an iterable of batches, and not one of the forms of observations."""
+    ordinary = list | tuple | range | str | bytes | Mapping | set | Observations
+    return isinstance(y, Iterable) and not isinstance(y, ordinary) and not hasattr(y, "__array__")
+
+
+def _gather(array: Any) -> Any:
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        from jax.experimental.multihost_utils import process_allgather
+
+        return process_allgather(array, tiled=True)
+    return array
+
+
+def _sharding(y: Any) -> NamedSharding | None:
+    if not isinstance(y, jax.Array) or y.ndim < 3 or y.sharding.shard_shape(y.shape)[0] == len(y):
+        return None
+    devices = sorted(y.sharding.device_set, key=lambda device: device.id)
+    mesh = Mesh(np.array(devices), ("sequences",), axis_types=(jax.sharding.AxisType.Auto,))
+    return NamedSharding(mesh, PartitionSpec("sequences"))
+
+
+def _concatenate(parts: list[Part]) -> Part:
+    return Part(
+        Observations([np.asarray(y) for part in parts for y in part.y.data], "list", parts[0].y.names)
+    )
+
+
+def _locate(piece: Part, single: bool, row: int) -> str:
+    if piece.spans is None:
+        return piece.y.locate(row)
+    for b, start, stop in piece.spans:
+        if row < stop - start:
+            break
+        row -= stop - start
+    return f"row {start + row}" if single else f"row {start + row} of sequence {b}"

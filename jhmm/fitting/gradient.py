@@ -1,0 +1,172 @@
+"""The same objective as EM's, climbed by L-BFGS or by any optax optimiser."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jhmm.emissions.arrays import broadcasting, to_host
+from jhmm.fitting.em import PATIENCE, Run
+from jhmm.fitting.objective import Batch, Parameters, Problem, log_likelihood, penalty
+from jhmm.fitting.runner import Runner
+from jhmm.transitions import free_probabilities, stationary
+
+CHUNK = 25  # steps on the device between two looks at the objective
+WINDOW = 1280  # a minibatch takes longer sequences in windows of this length
+LBFGS = optax.lbfgs(memory_size=CHUNK)
+
+
+def ascend(
+    runner: Runner,
+    parameters: Parameters,
+    iterations: int,
+    tolerance: float,
+    *,
+    optimizer: Any = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    **changes: Any,
+) -> Run:
+    """Gradient steps from `parameters`. The history holds the best objective so far after each step.
+
+    L-BFGS starts afresh at each chunk, in parameters scaled by the information there.
+    """
+    problem, steps = runner.problem(**changes), float(runner.data.steps)
+    training = (
+        problem
+        if batch_size is None
+        else dataclasses.replace(problem, batches=(_windows(runner, parameters),))
+    )
+    anchor, state, stalls = parameters, None, 0
+    history = [float(_value(parameters, problem))]
+    while len(history) <= iterations and stalls < PATIENCE:
+        count = min(CHUNK, iterations + 1 - len(history))
+        if optimizer is None:
+            anchor, state = parameters, None
+        draws = (
+            np.random.default_rng([seed, len(history)]).random((CHUNK, batch_size)) if batch_size else None
+        )
+        reached, state, values = _descend(optimizer or LBFGS, anchor, state, training, steps, count, draws)
+        value, before = float(_value(reached, problem)), history[-1]
+        if value > before:
+            parameters = to_host(reached)
+        # Only L-BFGS never goes down, so only its inner values are points that could be returned.
+        inner = np.asarray(values)[1:count] if optimizer is None else np.full(count - 1, before)
+        history += [
+            *np.fmin(np.fmax.accumulate(np.r_[before, inner])[1:], max(value, before)),
+            np.fmax(value, before),
+        ]
+        stalls = stalls + 1 / (1 if optimizer is None else 3) if not value - before > tolerance else 0
+        runner.bar.update(count)
+    if not np.isfinite(value):
+        raise FloatingPointError(
+            "the optimiser left the region where the likelihood is finite: lower its learning rate"
+        )
+    return Run(parameters, history[-1], None, np.array(history), len(history), stalls >= PATIENCE)
+
+
+@jax.jit
+@broadcasting
+def _value(parameters: Parameters, problem: Problem) -> Array:
+    parameters = problem.constrain(parameters)
+    return log_likelihood(parameters, problem) - penalty(parameters, problem)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@broadcasting
+def _descend(
+    optimizer: Any,
+    anchor: Parameters,
+    state: Any,
+    problem: Problem,
+    steps: Array,
+    count: Array,
+    draws: Array | None,
+) -> tuple[Parameters, Any, Array]:
+    """`count` steps on minus the objective for each observation, over the minibatches that `draws` pick."""
+    origin, rebuild = _free(anchor, problem, steps if optimizer is LBFGS else None)
+    transform = optax.with_extra_args_support(optimizer)
+
+    def body(index: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        (params, inner), values = carry
+        local, seen = problem, steps
+        if draws is not None:
+            (whole,) = problem.batches
+            batch = jax.tree.map(lambda x: x[(draws[index] * len(x)).astype("int32")], whole)
+            local, seen = (
+                dataclasses.replace(problem, batches=(batch,)),
+                steps * draws.shape[1] / len(whole.lengths),
+            )
+
+        def loss(params: Any) -> Array:
+            parameters = rebuild(params)
+            return penalty(parameters, problem) / steps - log_likelihood(parameters, local) / seen
+
+        value, gradient = jax.value_and_grad(loss)(params)
+        updates, inner = transform.update(gradient, inner, params, value=value, grad=gradient, value_fn=loss)
+        if optimizer is LBFGS:  # a failed line search must not move
+            better = optax.tree.get(inner, "value") <= value
+            updates = jax.tree.map(lambda update: jnp.where(better, update, 0), updates)
+        return (optax.apply_updates(params, updates), inner), values.at[index].set(-value * steps)
+
+    state = (origin, transform.init(origin)) if state is None else state
+    state, values = jax.lax.fori_loop(0, count, body, (state, jnp.zeros(CHUNK)))
+    return rebuild(state[0]), state, values
+
+
+def _free(
+    anchor: Parameters, problem: Problem, steps: Array | None
+) -> tuple[Any, Callable[[Any], Parameters]]:
+    """Free reals for the parts that are not frozen, and the map back. Given `steps`, the laws' are scaled."""
+
+    def law(probabilities: Array, information: Array) -> tuple[Array, Callable[[Array], Array]]:
+        logits, rebuild = free_probabilities(probabilities)
+        scale = 1 if steps is None else (information * probabilities + 1 / steps) ** -0.5
+        return jnp.zeros_like(logits), lambda change: rebuild(logits + scale * change)
+
+    sequences = sum(len(batch.lengths) for batch in problem.batches)
+    parts = {
+        "initial": law(anchor.initial, sequences / (1 if steps is None else steps)),
+        "transition": law(anchor.transition, stationary(anchor.transition)[:, None]),
+    }
+    parts |= {
+        name: getattr(anchor, name).unconstrained()
+        for name in ("emissions", "regression")
+        if getattr(anchor, name) is not None
+    }
+    parts = {name: part for name, part in parts.items() if name not in problem.frozen}
+
+    def rebuild(params: dict[str, Any]) -> Parameters:
+        return problem.constrain(
+            anchor._replace(**{name: part[1](params[name]) for name, part in parts.items()})
+        )
+
+    return {name: part[0] for name, part in parts.items()}, rebuild
+
+
+def _windows(runner: Runner, parameters: Parameters) -> Batch:
+    """All the data as rows of one batch. A window within a sequence starts from the stationary law."""
+    spans = runner.data.first.windows(WINDOW)
+    part = runner.data.first.cut(spans)
+    batches, entry = part.batches(runner.encode, runner.regression), stationary(parameters.transition)
+    longest, rows = batches[0].values.shape[1], []
+    for group, batch in zip(part.y.groups, batches, strict=True):
+        batch = jax.tree.map(lambda x, size=len(group.members): x[:size], batch)
+        batch = jax.tree.map(
+            lambda x: (
+                x
+                if x.ndim == 1
+                else np.pad(x, [(0, 0), (0, longest - x.shape[1])] + [(0, 0)] * (x.ndim - 2), mode="edge")
+            ),
+            batch,
+        )
+        rows.append(
+            batch._replace(entry=np.array([entry * (spans[member].start > 0) for member in group.members]))
+        )
+    return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *rows))

@@ -1,0 +1,192 @@
+"""What a fit maximises, and one pure EM step on it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm import inference
+from jhmm.emissions.arrays import broadcasting
+from jhmm.emissions.base import log_emissions, pytree
+from jhmm.emissions.cells import Table, Tabulated
+from jhmm.emissions.shapes import Shapes
+from jhmm.fitting import logit
+from jhmm.transitions import Regression, stationary
+
+SMALLEST = 1e-11  # the least probability of an allowed move, which keeps the engine on its fast path
+SHRINKAGE = 2.0  # imaginary sequences for each state, drawn from the stationary law
+
+
+class Parameters(NamedTuple):
+    """A model's arrays. With a `Problem.table` the emissions are `Shapes`."""
+
+    initial: Any
+    transition: Any
+    emissions: Any
+    regression: Regression | None = None
+
+
+class Batch(NamedTuple):
+    """Padded sequences: `values (B, T, D)`, `lengths (B,)`, `known (B, T)` states and `covariates (B, T, C)`.
+
+    A row that continues a sequence has its first state's law in `entry (B, K)`; other rows have zeros there.
+    """
+
+    values: Any
+    lengths: Any
+    known: Any = None
+    covariates: Any = None
+    entry: Any = None
+
+
+class Statistics(NamedTuple):
+    """Sums over sequences: log-likelihood, first states `(K,)`, moves `(K, K)`, and those of the other parts."""
+
+    log_likelihood: Any
+    first: Any
+    moves: Any
+    emissions: Any
+    regression: Any
+
+
+@pytree
+class Problem:
+    """The data and the rules of a fit.
+
+    Values are the codes of cells if there is a `table`. `starts (K,)` and `moves (K, K)` say what is allowed, and
+    each allowed move is imagined to have happened `imagined` times. `dense` keeps every move above zero.
+    """
+
+    batches: tuple[Batch, ...]
+    table: Table | None
+    starts: Any
+    moves: Any
+    imagined: Any
+    initial: str | None = dataclasses.field(default=None, metadata={"static": True})
+    frozen: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
+    dense: bool = dataclasses.field(default=True, metadata={"static": True})
+
+    def emissions(self, parameters: Parameters) -> Any:
+        return parameters.emissions if self.table is None else Tabulated(parameters.emissions, self.table)
+
+    def constrain(self, parameters: Parameters) -> Parameters:
+        """Make laws of non-negative weights, with zeros where the rules want them."""
+        initial, transition = parameters.initial, parameters.transition
+        if "transition" not in self.frozen:
+            transition = _normalise(transition, self.moves)
+            transition = jnp.maximum(transition, SMALLEST) if self.dense else transition
+        if "initial" not in self.frozen:
+            initial = (
+                stationary(transition) if self.initial == "stationary" else _normalise(initial, self.starts)
+            )
+        return parameters._replace(initial=initial, transition=transition)
+
+
+@jax.jit
+@broadcasting
+def step(parameters: Parameters, problem: Problem) -> tuple[Parameters, Array]:
+    """One EM iteration: the next parameters, and the objective at the given ones. Works under `vmap`."""
+    sums = statistics(parameters, problem)
+    return maximise(parameters, sums, problem), sums.log_likelihood - penalty(parameters, problem)
+
+
+@jax.jit
+@broadcasting
+def statistics(parameters: Parameters, problem: Problem) -> Statistics:
+    """The E-step, summed over the batches, and over devices if they are sharded."""
+    parts = [expect(parameters, problem, batch)[0] for batch in problem.batches]
+    return jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)
+
+
+def expect(parameters: Parameters, problem: Problem, batch: Batch) -> tuple[Statistics, Array]:
+    """One batch's statistics, and the law of each row's last state `(B, K)`."""
+    initial, transition, densities = _inputs(parameters, problem, batch)
+    posterior = inference.expectations(
+        initial, transition, densities, lengths=batch.lengths, dense=problem.dense
+    )
+    first, moves, slopes = posterior.probs[:, 0], posterior.counts, None
+    if batch.entry is not None:
+        first = jnp.where(batch.entry.any(axis=1, keepdims=True), 0, first)
+    if parameters.regression is not None:
+        slopes = logit.statistics(parameters.regression, batch.covariates[:, 1:], transition, moves)
+        moves = moves.sum(axis=1)
+    sums = None
+    if "emissions" not in problem.frozen:
+        sums = problem.emissions(parameters).statistics(batch.values, posterior.probs)
+    last = jnp.take_along_axis(posterior.probs, jnp.maximum(batch.lengths - 1, 0)[:, None, None], axis=1)[
+        :, 0
+    ]
+    return Statistics(
+        posterior.log_likelihood.sum(), first.sum(axis=0), moves.sum(axis=0), sums, slopes
+    ), last
+
+
+def log_likelihood(parameters: Parameters, problem: Problem) -> Array:
+    """Of all the batches, and differentiable."""
+    return sum(
+        inference.log_likelihood(
+            *_inputs(parameters, problem, batch), lengths=batch.lengths, dense=problem.dense
+        ).sum()
+        for batch in problem.batches
+    )
+
+
+def penalty(parameters: Parameters, problem: Problem) -> Array:
+    """Minus the log prior, up to a constant."""
+    total = -problem.imagined * jnp.log(jnp.where(problem.moves, parameters.transition, 1)).sum()
+    if problem.initial is None and "initial" not in problem.frozen:
+        imagined = _imagined_starts(parameters.transition, problem)
+        ratio = (imagined / imagined.sum() + 1e-30) / (parameters.initial + 1e-30)
+        total += (imagined * jnp.log(ratio)).sum()
+    if isinstance(parameters.emissions, Shapes):
+        total += parameters.emissions.penalty()
+    return total if parameters.regression is None else total + logit.penalty(parameters.regression)
+
+
+def maximise(parameters: Parameters, sums: Statistics, problem: Problem) -> Parameters:
+    """The M-step."""
+    initial, transition, emissions, regression = parameters
+    if "emissions" not in problem.frozen:
+        emissions = problem.emissions(parameters).update(sums.emissions)
+        emissions = emissions if problem.table is None else emissions.shapes
+    if regression is not None:
+        free = problem.moves, "transition" not in problem.frozen, "regression" not in problem.frozen
+        transition, regression = logit.update(
+            transition, regression, sums.regression, problem.imagined, *free
+        )
+    elif "transition" not in problem.frozen:
+        moves = sums.moves + problem.imagined + 1e-20 * transition
+        if problem.initial == "stationary" and "initial" not in problem.frozen:
+            # The first states depend on Q too. Shifted to be positive, their gradient acts as further counts.
+            slope = jax.grad(lambda q: (sums.first * jnp.log(stationary(q) + 1e-30)).sum())(transition)
+            moves += transition * (slope - jnp.where(problem.moves, slope, np.inf).min(axis=1, keepdims=True))
+        transition = _normalise(moves, problem.moves)
+    if "initial" not in problem.frozen:
+        initial = sums.first + (_imagined_starts(transition, problem) if problem.initial is None else 0)
+    return problem.constrain(Parameters(initial, transition, emissions, regression))
+
+
+def _inputs(parameters: Parameters, problem: Problem, batch: Batch) -> tuple[Array, Array, Array]:
+    """The three arrays that the engine takes."""
+    initial, transition, _, regression = parameters
+    densities = log_emissions(problem.emissions(parameters), batch.values)
+    if batch.known is not None:
+        known = batch.known[..., None]
+        densities = jnp.where((known < 0) | (known == np.arange(len(initial))), densities, -jnp.inf)
+    if regression is not None:
+        transition = regression.matrices(transition, batch.covariates[:, 1:])
+    if batch.entry is not None:
+        initial = jnp.where(batch.entry.any(axis=1, keepdims=True), batch.entry, initial)
+    return initial, transition, densities
+
+
+def _imagined_starts(transition: Array, problem: Problem) -> Array:
+    return SHRINKAGE * len(transition) * _normalise(stationary(transition), problem.starts)
+
+
+def _normalise(weights: Array, allowed: Array) -> Array:
+    weights = jnp.where(allowed, weights + 1e-30, 0)
+    return weights / weights.sum(axis=-1, keepdims=True)

@@ -1,0 +1,189 @@
+"""`refine`: from a given model to the nearest optimum."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jhmm.emissions import Emissions, Learned, smoothness
+from jhmm.emissions.arrays import to_host
+from jhmm.emissions.cells import Cells
+from jhmm.emissions.coordinate import stack, unstack
+from jhmm.fitting import assembly
+from jhmm.fitting.data import Data
+from jhmm.fitting.em import Run
+from jhmm.fitting.objective import Parameters, Problem
+from jhmm.fitting.result import Fit
+from jhmm.fitting.runner import Runner, progress_bar
+from jhmm.fitting.scratch import SURVEYED, check_limits
+from jhmm.fitting.search import SAMPLE, Layout, Search
+from jhmm.model import HMM
+
+
+def refine(
+    model: HMM,
+    y: Any,
+    *,
+    method: str = "em",
+    optimizer: Any = None,
+    batch_size: int | None = None,
+    states: Any = None,
+    covariates: Any = None,
+    initial: str | None = None,
+    frozen: Any = (),
+    adapt: bool = True,
+    seed: int = 0,
+    max_iterations: int = 1000,
+    tolerance: float = 0.005,
+) -> Fit:
+    """Improve `model` on `y`, keeping its numbering of states. Probabilities that are zero stay zero.
+
+    Args:
+        method: `"em"` or `"gradient"`. Emissions without `statistics` and `update` are fitted by gradients.
+        optimizer: any optax optimiser, in place of L-BFGS. It minimises minus the objective for each step.
+        batch_size: sequences in each of the optimiser's minibatches; long ones count as several windows.
+        frozen: parts to leave as they are, among `"initial"`, `"transition"`, `"emissions"` and `"regression"`.
+        adapt: whether a pilot run first chooses learned emissions' smoothness and coordinates for this data.
+        seed: for the minibatches.
+
+    The other arguments are those of `fit`. EM reads a memory-mapped array or a re-iterable a piece at a time.
+    """
+    if method not in ("em", "gradient"):
+        raise ValueError(f"method must be 'em' or 'gradient', not {method!r}")
+    if method == "em" and optimizer is not None:
+        raise ValueError("an optimizer needs method='gradient'")
+    if batch_size is not None and (optimizer is None or batch_size < 1):
+        raise ValueError("batch_size must be at least 1, and needs an optimizer such as optax.adam(0.01)")
+    check_limits(max_iterations, tolerance)
+    runner, parameters, layout, steps = _prepare(model, y, states, covariates, initial, frozen)
+    emissions, rules = model.emissions, runner.rules
+    by_em = method == "em" and ("emissions" in rules.frozen or type(emissions).update is not Emissions.update)
+    if not by_em:
+        runner = dataclasses.replace(runner, data=runner.data.in_memory())
+
+    with runner.bar:
+        if layout is not None and adapt:
+            parameters, layout = _adapt(Search(runner, runner.cells, 60), parameters, layout)
+        table = layout and layout.placed
+        if by_em:
+            run = runner.run(parameters, max_iterations, tolerance, table=table)
+            _check_possible(run)
+        # EM fits each marginal alone, which stops a little short of a copula's joint optimum.
+        if not by_em or (run.converged and layout and parameters.emissions.coupled and not runner.streamed):
+            from jhmm.fitting.gradient import ascend
+
+            earlier = run.history[:-1] if by_em else np.zeros(0)
+            options = {"optimizer": optimizer, "batch_size": batch_size, "seed": seed, "table": table}
+            run = ascend(
+                runner,
+                run.parameters if by_em else parameters,
+                max(1, max_iterations - len(earlier)),
+                tolerance,
+                **options,
+            )
+            run = run._replace(history=np.r_[earlier, run.history])
+
+        sums, freedom = run.statistics, None
+        if sums is None:
+            unfitted = frozenset() if layout else frozenset(["emissions"])
+            sums = runner.sweep(run.parameters, runner.problem(table=table, frozen=rules.frozen | unfitted))
+        if layout is not None:
+            shapes = run.parameters.emissions
+            freedom = smoothness.assess(
+                shapes, layout.table, sums.emissions, smoothness.rigid(runner.cells)
+            ).freedom
+            emissions = Learned(runner.cells.channels, stack(layout.coordinates), shapes)
+        else:
+            emissions = run.parameters.emissions
+        kept = {part: getattr(model, part) for part in rules.frozen}
+        run = run._replace(parameters=run.parameters._replace(**kept))
+        return assembly.conclude(
+            runner, run, sums, kept.get("emissions", emissions), freedom, model.names, steps
+        )
+
+
+def prepare(
+    model: HMM,
+    y: Any,
+    *,
+    states: Any = None,
+    covariates: Any = None,
+    initial: str | None = None,
+    frozen: Any = (),
+) -> tuple[Parameters, Problem, Cells | None]:
+    """The arguments of `step` and `climb` for `model` on `y`, and the cells that encode further data, if any."""
+    runner, parameters, layout, _ = _prepare(model, y, states, covariates, initial, frozen)
+    runner.bar.close()
+    return parameters, runner.problem(table=layout and layout.placed), runner.cells
+
+
+def _prepare(
+    model: HMM, y: Any, states: Any, covariates: Any, initial: str | None, frozen: Any
+) -> tuple[Runner, Parameters, Layout | None, int]:
+    if not isinstance(model, HMM):
+        raise TypeError(
+            f"refine needs an HMM, such as fit.model or estimate.to_model(), not {type(model).__name__}"
+        )
+    if covariates is not None and model.regression is None:
+        raise ValueError(
+            "this model has no regression for covariates= to drive: use fit(y, K, covariates=...)"
+        )
+    parameters = to_host(Parameters(model.initial, model.transition, model.emissions, model.regression))
+    emissions, learned = parameters.emissions, isinstance(model.emissions, Learned)
+    rules = assembly.make_rules(
+        *parameters[:2], learned=learned, mode=initial, frozen=frozen, dense=model.regression is None
+    )
+    data = Data.read(
+        y, states, covariates, names=model.names, channels=emissions.num_channels, regression=model.regression
+    )
+    assembly.check_states(data, model.num_states)
+
+    def check(rows: np.ndarray, locate: Callable[[int], str]) -> None:
+        if learned:
+            model.emissions.channels.check(rows - (model.origin or 0.0), data.first.y.label, locate)
+        else:
+            emissions.check(rows - (model.origin or 0.0), model.names)
+
+    rows, steps = data.survey(SURVEYED, check)
+    if not steps:
+        raise ValueError("y is all NaN: there is nothing to fit")
+    cells = layout = None
+    if learned and "emissions" not in rules.frozen:
+        cells = Cells.of(rows - (model.origin or 0.0), emissions.channels, emissions.shapes.nodes)
+        layout, parameters = (
+            Layout.of(cells, unstack(emissions.coordinate)),
+            parameters._replace(emissions=emissions.shapes),
+        )
+    return (
+        Runner(data, rules, model.origin, cells, progress_bar(), parameters.regression),
+        parameters,
+        layout,
+        steps,
+    )
+
+
+def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Parameters, Layout]:
+    """The start, in the coordinates and with the smoothness that suit the optimum that EM finds from it."""
+    sample = search.runner.data.sample(SAMPLE)
+    pilot = (
+        search
+        if sample is search.runner.data
+        else dataclasses.replace(search, runner=dataclasses.replace(search.runner, data=sample))
+    )
+    first = pilot.run(parameters, layout, 30)
+    _check_possible(first.run)
+    best = pilot.reshape(pilot.settle(first))
+    if pilot is not search:
+        best = search.run(best.retuned, best.layout, 6)
+    shapes = smoothness.translate(
+        parameters.emissions, layout.table, best.retuned.emissions, best.layout.table
+    )
+    return parameters._replace(emissions=shapes), best.layout
+
+
+def _check_possible(run: Run) -> None:
+    if not np.isfinite(run.value):
+        raise ValueError(
+            "y is impossible under this model (check its zeros against states=), or its likelihood is NaN"
+        )

@@ -1,0 +1,168 @@
+"""`fit`: from data to a model, with no start given."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jhmm.emissions import Learned
+from jhmm.emissions.cells import Cells, count_nodes
+from jhmm.emissions.channels import Kind, check_support, find_channels, parse_kinds
+from jhmm.emissions.coordinate import stack
+from jhmm.fitting import assembly
+from jhmm.fitting.data import Data
+from jhmm.fitting.result import Fit
+from jhmm.fitting.runner import Runner, progress_bar
+from jhmm.fitting.search import SAMPLE, Search
+from jhmm.observations import Origin, choose_origin
+from jhmm.transitions import Regression
+
+MAX_CHANNELS = 20
+MAX_STATES = 50
+SURVEYED = 2**17  # rows that the channels' kinds and cells are found from
+
+
+def fit(
+    y: Any,
+    num_states: int,
+    *,
+    channels: Any = None,
+    states: Any = None,
+    covariates: Any = None,
+    initial: str | None = None,
+    seed: int = 0,
+    max_iterations: int = 500,
+    tolerance: float = 0.005,
+    spectral: bool = True,
+) -> Fit:
+    """Fit an HMM with `num_states` states, learning the shape of each state's density.
+
+    Args:
+        y: `(T,)`, `(T, D)`, `(B, T, D)`, a list of sequences or a DataFrame; NaN is missing. A memory-mapped
+            array or a re-iterable of batches is read a piece at a time.
+        channels: for each column or for all, `"real"`, `"positive"`, `(low, high)`, `"circular"`, `"count"`,
+            `"categorical"`, `"gaussian"`, or None to guess. Only a declared kind restricts the support.
+        states: known states, shaped like the steps of y and -1 where unknown. They fix the numbering, which
+            otherwise follows the median of the first channel.
+        covariates: `(T, C)`, batched like y. Row t drives the move into step t, by a multinomial logit.
+        initial: `"stationary"`, `"free"`, or None for the first steps shrunk toward the stationary law.
+        seed: for the starts. The same seed gives the same fit.
+        max_iterations: the limit on any one run of EM.
+        tolerance: EM stops when its objective, a sum over steps, gains less than this.
+        spectral: whether spectral estimates are among the starts.
+    """
+    size = _check_size(num_states)
+    check_limits(max_iterations, tolerance)
+    data = Data.read(y, states, covariates)
+    assembly.check_states(data, size)
+    cells, origin, steps = _survey(data, size, channels)
+    gaussian = set(cells.channels.kinds) == {"gaussian"}
+    rules = assembly.make_rules(np.ones(size), np.ones((size, size)), learned=True, mode=initial)
+    regression = data.first.covariates and Regression.start(data.first.covariates, size)
+
+    with progress_bar() as bar:
+        whole, sample = Runner(data, rules, origin, cells, bar), data.sample(SAMPLE)
+        search = Search(
+            whole if sample is data else dataclasses.replace(whole, data=sample), cells, max_iterations
+        )
+        candidate = search.best(size, seed, spectral)
+        price = assembly.fewest_parameters(candidate.run.parameters.emissions) * np.log(steps) / 2
+        spare = search.spare(candidate, price) if states is None and not gaussian else []
+        if sample is not data:
+            search = dataclasses.replace(search, runner=whole)
+            candidate = search.settle(search.run(candidate.retuned, candidate.layout, 15), 2)
+            spare = spare and search.spare(candidate, price)
+        if gaussian and states is None:
+            spare = search.spare(candidate, price)
+
+        parameters, runner = candidate.run.parameters._replace(regression=regression), whole
+        if regression is not None:
+            runner = dataclasses.replace(
+                runner, rules=dataclasses.replace(rules, dense=False), regression=regression
+            )
+        if gaussian:
+            runner = dataclasses.replace(
+                runner, rules=dataclasses.replace(runner.rules, imagined=np.zeros(())), cells=None
+            )
+            emissions = assembly.to_gaussian(
+                cells, parameters.emissions, candidate.run.statistics.emissions.weights
+            )
+            run = runner.run(parameters._replace(emissions=emissions), max_iterations, tolerance)
+            emissions, freedom = run.parameters.emissions, None
+            order = np.argsort(emissions.mean[:, 0])
+        else:
+            run, layout, assessment = Search(runner, cells, max_iterations).run(
+                parameters, candidate.layout, max_iterations, tolerance
+            )
+            emissions = Learned(cells.channels, stack(layout.coordinates), run.parameters.emissions)
+            freedom, order = (
+                assessment.freedom,
+                np.lexsort(assembly.medians(cells, run.statistics.emissions.weights)),
+            )
+        result = assembly.conclude(runner, run, run.statistics, emissions, freedom, data.first.y.names, steps)
+
+    if states is not None and (data.first.known.rows >= 0).any():
+        order = np.arange(size)
+    spare = tuple(np.flatnonzero(np.isin(order, [*spare, *result.spare])).tolist())
+    return dataclasses.replace(
+        result, model=result.model.permute(order), shares=result.shares[order], spare=spare
+    )
+
+
+def check_limits(max_iterations: Any, tolerance: Any) -> None:
+    if not isinstance(max_iterations, int | np.integer) or max_iterations < 1:
+        raise ValueError(f"max_iterations must be a whole number of at least 1, not {max_iterations!r}")
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance must not be negative, but is {tolerance!r}")
+
+
+def _check_size(num_states: Any) -> int:
+    if isinstance(num_states, bool) or not isinstance(num_states, int | np.integer):
+        raise TypeError(
+            f"num_states must be a whole number, not {num_states!r}; select_states compares several"
+        )
+    if not 1 <= num_states <= MAX_STATES:
+        raise ValueError(f"num_states must be at least 1 and at most {MAX_STATES}, not {num_states}")
+    return int(num_states)
+
+
+def _survey(data: Data, num_states: int, channels: Any) -> tuple[Cells, Origin, int]:
+    """Check the data, and find its cells, its origin and how many steps hold a value."""
+    y = data.first.y
+    if y.num_channels > MAX_CHANNELS:
+        hint = ". A 2-D array is one sequence; for a batch of one channel pass y[..., None]" * (
+            y.form == "single"
+        )
+        raise ValueError(f"y has {y.num_channels} columns, but fit takes at most {MAX_CHANNELS}{hint}")
+    kinds = parse_kinds(channels, y.num_channels)
+
+    def check(rows: np.ndarray, locate: Callable[[int], str]) -> None:
+        for d, kind in enumerate(kinds):
+            check_support(rows[:, d], kind, y.label(d), locate)
+
+    rows, steps = data.survey(
+        SURVEYED, check, [d for d, kind in enumerate(kinds) if kind.name == "categorical"]
+    )
+    for d, column in enumerate(rows.T):
+        if np.isnan(column).all():
+            raise ValueError(f"y is all NaN in {y.label(d)}: there is nothing to fit, so leave it out")
+    if steps < max(num_states, 2):
+        raise ValueError(
+            f"y has {steps} observed points, too few for {num_states} states: give more data or fewer states"
+        )
+    for d, column in enumerate(rows.T):
+        if np.nanmin(column) == np.nanmax(column):
+            raise ValueError(
+                f"y is constant in {y.label(d)}, always {np.nanmin(column):g}: it tells no states apart, so leave it out"
+            )
+
+    movable = [kind.name not in ("circular", "count", "categorical") for kind in kinds]
+    origin = np.where(movable, choose_origin(rows) or 0.0, 0.0)
+    kinds = [
+        Kind(kind.name, kind.low - shift, kind.high - shift)
+        for kind, shift in zip(kinds, origin, strict=True)
+    ]
+    found = find_channels(rows - origin, kinds, steps)
+    cells = Cells.of(rows - origin, found, count_nodes(num_states, len(kinds)))
+    return cells, tuple(origin.tolist()) if origin.any() else None, steps

@@ -1,0 +1,200 @@
+"""The search for learned emissions: a race of starts, split and merge moves, then smoothness and coordinates."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jhmm.emissions import smoothness
+from jhmm.emissions.cells import Cells, Histograms, Table
+from jhmm.emissions.coordinate import Coordinate, stack
+from jhmm.emissions.smoothness import FLEXIBLE, SIMPLE, Assessment
+from jhmm.fitting import starts
+from jhmm.fitting.em import Run
+from jhmm.fitting.moves import Moves
+from jhmm.fitting.objective import Parameters
+from jhmm.fitting.runner import Runner
+
+SAMPLE = 49_152  # steps that the search sees
+ROUNDS = ((18, 1.0), (12, 0.4), (30, 0.0))  # of the race: iterations, and the share that goes on
+TOLERANCE = 0.05
+MOVES = 4  # tried before the search gives up
+WORTHWHILE = 1.0  # nats
+
+
+class Layout(NamedTuple):
+    """A coordinate for each channel, and their table on the host and on the device."""
+
+    coordinates: list[Coordinate]
+    table: Table
+    placed: Table
+
+    @classmethod
+    def of(cls, cells: Cells, coordinates: list[Coordinate]) -> "Layout":
+        table = cells.table(dict(enumerate(coordinates)))
+        return cls(coordinates, table, jax.device_put(table) if jax.process_count() == 1 else table)
+
+
+class Candidate(NamedTuple):
+    run: Run
+    layout: Layout
+    assessment: Assessment
+
+    @property
+    def score(self) -> float:
+        """About the log marginal likelihood, with the curved part of each density integrated out."""
+        return float(np.nan_to_num(self.run.value - self.assessment.occam.sum(), nan=-np.inf))
+
+    @property
+    def retuned(self) -> Parameters:
+        """The parameters with the smoothness that their fit suggests."""
+        parameters = self.run.parameters
+        return parameters._replace(
+            emissions=dataclasses.replace(parameters.emissions, precision=self.assessment.precision)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    runner: Runner
+    cells: Cells
+    limit: int  # on the iterations of any one run
+
+    def run(
+        self,
+        parameters: Parameters,
+        layout: Layout,
+        iterations: int,
+        tolerance: float = TOLERANCE,
+        **rules: Any,
+    ) -> Candidate:
+        run = self.runner.run(
+            parameters, min(iterations, self.limit), tolerance, table=layout.placed, **rules
+        )
+        sums = run.statistics
+        shapes = dataclasses.replace(run.parameters.emissions, sizes=sums.first + sums.moves.sum(axis=0))
+        assessment = smoothness.assess(shapes, layout.table, sums.emissions, smoothness.rigid(self.cells))
+        return Candidate(
+            run._replace(parameters=run.parameters._replace(emissions=shapes)), layout, assessment
+        )
+
+    def settle(self, candidate: Candidate, rounds: int = 4, enough: float = 0.3) -> Candidate:
+        """Alternate between choosing smoothness and EM, until there is not `enough` left to gain."""
+        for _ in range(rounds):
+            if candidate.run.converged and candidate.assessment.gain.max() < enough:
+                break
+            candidate = self.run(candidate.retuned, candidate.layout, 60)
+        return candidate
+
+    def best(self, num_states: int, seed: int, spectral: bool) -> Candidate:
+        """The whole search."""
+        candidate = self.reshape(self.settle(self.race(self.starts(num_states, seed, spectral))))
+        known = self.runner.data.first.known
+        if num_states == 1 or (known and len(np.unique(known.rows[known.rows >= 0])) == num_states):
+            return candidate
+        moved = self.rearrange(candidate)
+        return candidate if moved is candidate else self.reshape(moved)
+
+    def starts(self, size: int, seed: int, spectral: bool) -> Iterable[tuple[Parameters, Layout]]:
+        cells, part = self.cells, self.runner.data.first
+        rows = part.y.rows - (self.runner.origin or 0.0)
+        codes = cells.encode(rows)
+        pooled = cells.histograms(codes, np.ones((len(rows), 1)))
+        layout = Layout.of(cells, [ranked[0][1] for ranked in self._rank(Histograms(pooled, pooled, None))])
+        guesses = starts.guesses(
+            rows,
+            part.y.lengths,
+            cells,
+            stack(layout.coordinates),
+            size,
+            np.random.default_rng(seed),
+            spectral,
+        )
+        if size == 1:
+            guesses = [starts.Guess(np.ones((len(rows), 1)), np.ones((1, 1)), simple=False)]
+        elif part.known is not None and (known := part.known.rows[:, 0].astype(int)).max() >= 0:
+            complete = len(np.unique(known[known >= 0])) == size
+            guesses = [starts.obey(guess, known) for guess in guesses] if known.min() < 0 else []
+            guesses += [starts.supervised(known, size)] if complete or not guesses else []
+        for weights, transition, simple in guesses:
+            histograms = cells.histograms(codes, weights)
+            shapes = smoothness.fit_shapes(cells, layout.table, histograms, SIMPLE if simple else FLEXIBLE)
+            shapes = smoothness.join(
+                cells, [shapes], smoothness.copula_factor(cells, codes, weights, histograms)
+            )
+            yield Parameters(np.full(size, 1 / size), transition, shapes), layout
+
+    def race(self, entrants: Iterable[tuple[Parameters, Layout]]) -> Candidate:
+        """Run all for a little while, and fewer and fewer for longer."""
+        for iterations, share in ROUNDS:
+            field = sorted((self.run(*entrant, iterations) for entrant in entrants), key=lambda c: -c.score)
+            field = field[: max(1, round(share * len(field)))]
+            entrants = [(candidate.retuned, candidate.layout) for candidate in field]
+        return field[0]
+
+    def reshape(self, candidate: Candidate) -> Candidate:
+        """Try the coordinates in which the present states look simplest."""
+        sums, parameters = candidate.run.statistics, candidate.run.parameters
+        ranked = self._rank(sums.emissions)
+        tried = [candidate]
+        for choice in list(zip(*ranked, strict=False))[: 3 if len(ranked) == 1 else 1]:
+            _, coordinates, singles = map(list, zip(*choice, strict=True))
+            if not jax.tree.all(jax.tree.map(np.array_equal, coordinates, candidate.layout.coordinates)):
+                shapes = smoothness.join(self.cells, singles, parameters.emissions.factor)
+                start = self.run(
+                    parameters._replace(emissions=shapes), Layout.of(self.cells, coordinates), 15
+                )
+                tried.append(self.settle(start, 2))
+        return self.settle(max(tried, key=lambda c: c.score))
+
+    def rearrange(self, candidate: Candidate) -> Candidate:
+        """Merge two states and split another, for as long as that pays."""
+        size = len(candidate.run.parameters.initial)
+        for _ in range(size):
+            for proposal in self._moves(candidate).proposals(
+                min(MOVES + size // 4, size * (size - 1) // 2 + 1)
+            ):
+                trial = self.run(proposal, candidate.layout, 12)
+                trial = self.run(trial.retuned, candidate.layout, 12)
+                if trial.score > candidate.score - 3 * WORTHWHILE:
+                    trial = self.settle(trial, 2)
+                if trial.score > candidate.score + WORTHWHILE:
+                    candidate = trial
+                    break
+            else:
+                break
+        return candidate
+
+    def spare(self, candidate: Candidate, price: float) -> list[int]:
+        """States that can be merged into others, one by one, for less likelihood than the `price` of each."""
+        alive = np.ones(len(candidate.run.parameters.initial), bool)
+        while alive.sum() > 1:
+            moves = self._moves(candidate)
+            kept, freed = moves.merges(alive)[0]
+            left = alive & (np.arange(len(alive)) != freed)
+            rules = {"starts": left, "moves": np.tile(left, (len(left), 1))}
+            trial = self.run(moves.merged(kept, freed), candidate.layout, 9, **rules)
+            if trial.score > candidate.score - 5 * price:
+                trial = self.run(trial.retuned, candidate.layout, 24, **rules)
+            if trial.score < candidate.score - price:
+                break
+            candidate, alive = trial, left
+        return np.flatnonzero(~alive).tolist()
+
+    def _rank(self, histograms: Histograms) -> list[list[Any]]:
+        channels, states = histograms.weights.shape[:2]
+        most = max(2, 160 // (channels * states))
+        return [smoothness.rank_coordinates(self.cells, d, histograms, most) for d in range(channels)]
+
+    def _moves(self, candidate: Candidate) -> Moves:
+        ends = np.stack([self.cells.positions(d, c) for d, c in enumerate(candidate.layout.coordinates)])
+        run = candidate.run
+        return Moves(
+            run.parameters,
+            run.statistics,
+            self.cells,
+            candidate.layout.table,
+            (ends[:, 1:] + ends[:, :-1]) / 2,
+        )
