@@ -37,6 +37,8 @@ class Observations:
     data: Any
     form: Literal["single", "batch", "list"]
     names: Names = None
+    flat: bool = False
+    """Whether y came with no axis for channels."""
 
     def __len__(self) -> int:
         return len(self.data)
@@ -159,8 +161,8 @@ def parse(y: Any, *, names: Names = None, channels: int | None = None, what: str
     A DataFrame's columns are picked by `names`, if given. `channels` is the D that y must have.
     """
     if isinstance(y, Observations):
-        return y
-    if isinstance(y, list | tuple) and any(_is_sequence(item) for item in y):
+        parsed = y
+    elif isinstance(y, list | tuple) and any(_is_sequence(item) for item in y):
         parsed = _parse_list(y, names, what)
     else:
         array, names = _numbers(y, names, what)
@@ -171,7 +173,7 @@ def parse(y: Any, *, names: Names = None, channels: int | None = None, what: str
         if array.ndim == 3:
             parsed = Observations(array, "batch", names)
         else:
-            parsed = Observations(array.reshape(1, len(array), -1), "single", names)
+            parsed = Observations(array.reshape(1, len(array), -1), "single", names, array.ndim == 1)
     if channels is not None and parsed.num_channels != channels:
         batch = parsed.form == "single" and parsed.num_channels > channels
         hint = f". A 2-D array is one sequence; for a batch of one channel pass {what}[..., None]"
@@ -237,6 +239,26 @@ def shift(values: Any, origin: Any, dtype: Any) -> Any:
     )
 
 
+def unshift(values: Any, origin: Origin) -> Any:
+    """`values + origin`; in float64 on the host."""
+    return values if origin is None else values + np.reshape(origin, (1,) * (values.ndim - 1) + (-1,))
+
+
+def split_steps(tree: Any, size: int) -> Any:
+    """Arrays `(B, T, ...)` as blocks `(N, B, size, ...)`, padded with zeros. B is left whole."""
+
+    def split(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % size)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1)
+
+    return jax.tree.map(split, tree)
+
+
+def join_steps(blocks: jax.Array, length: int) -> jax.Array:
+    """The inverse of `split_steps`."""
+    return blocks.swapaxes(0, 1).reshape(blocks.shape[1], -1, *blocks.shape[3:])[:, :length]
+
+
 def round_length(length: int) -> int:
     """The padded length: one of six sizes a decade, each a little above a round number."""
     larger = (
@@ -278,7 +300,7 @@ def _parse_list(items: Sequence[Any], names: Names, what: str) -> Observations:
             raise ValueError(
                 f"{where} has {sequences[-1].shape[1]} columns, but the first has {sequences[0].shape[1]}"
             )
-    return Observations(sequences, "list", names)
+    return Observations(sequences, "list", names, all(np.ndim(item) == 1 for item in items))
 
 
 def _numbers(y: Any, names: Names, what: str) -> tuple[Any, Names]:

@@ -41,6 +41,20 @@ def stationary(transition: Any, start: Any = None) -> Any:
     return power.mean(axis=-2) if start is None else (xp.asarray(start)[..., None] * power).sum(axis=-2)
 
 
+def safe_log(probabilities: Any) -> Any:
+    """The logarithm, which is -inf at zero and has no gradient there."""
+    xp: Any = jnp if is_traced(probabilities) else np
+    zero = xp.asarray(probabilities) == 0
+    return xp.where(zero, -np.inf, xp.log(xp.where(zero, 1, probabilities)))
+
+
+def log_sum(logs: Array, axis: int) -> Array:
+    """The log of a sum of exponentials, with no gradient where every term is -inf."""
+    top = jax.lax.stop_gradient(logs.max(axis=axis, keepdims=True))
+    top = jnp.where(top == -jnp.inf, 0, top)
+    return safe_log(jnp.exp(logs - top).sum(axis=axis)) + top.squeeze(axis)
+
+
 def free_probabilities(probabilities: Any) -> tuple[Array, Callable[[Array], Array]]:
     """Logits for laws along the last axis, and the map back, under which zeros stay zero."""
     xp: Any = jnp if is_traced(probabilities) else np
@@ -95,8 +109,7 @@ class Regression:
         """The matrices `(..., K, K)` at packed covariates `(..., C)`. For a sequence, pass `x[:, 1:]`."""
         centred = x - jax.lax.broadcast_to_rank(jnp.asarray(self.centre), x.ndim)
         effect = jnp.einsum("...c,cij->...ij", centred, self.coefficients, precision="highest")
-        logits = jnp.where(transition > 0, jnp.log(jnp.where(transition > 0, transition, 1)), -jnp.inf)
-        return jax.nn.softmax(effect + jax.lax.broadcast_to_rank(logits, effect.ndim))
+        return jax.nn.softmax(effect + jax.lax.broadcast_to_rank(safe_log(transition), effect.ndim))
 
     def unconstrained(self) -> tuple[Array, Callable[[Array], "Regression"]]:
         """Coefficients for one standard deviation of each covariate, and the map back."""

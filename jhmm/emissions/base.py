@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 
 T = TypeVar("T")
+PYTREES: list[type] = []
+"""The classes made by `pytree`, which a saved model may hold."""
 
 
 def assemble(cls: type[T], **fields: Any) -> T:
@@ -41,6 +43,7 @@ def pytree(cls: type[T]) -> type[T]:
         return assemble(cls, **dict(zip(dynamic + static, [*children, *rest], strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    PYTREES.append(cls)
     return cls
 
 
@@ -87,6 +90,11 @@ class Emissions:
     def cdf(self, y: Array) -> Array:
         """P(Y_d <= y_d | k): `(..., D)` to `(..., K, D)`. For forecast quantiles and residuals."""
         raise self._missing("cdf")
+
+    def survival(self, y: Array) -> Array:
+        """P(Y_d > y_d | k). The default cannot resolve less than one rounding error, which caps residuals."""
+        cdf = self.cdf(y)
+        return jnp.maximum(1 - cdf, jnp.finfo(cdf.dtype).epsneg)
 
     def mass(self, y: Array) -> Array:
         """P(Y_d = y_d | k): `(..., D)` to `(..., K, D)`, and 0 where the law is continuous."""

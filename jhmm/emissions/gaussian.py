@@ -11,7 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtr
 
 from jhmm.emissions.base import Emissions, assemble, pytree
-from jhmm.observations import is_traced
+from jhmm.observations import is_traced, join_steps, split_steps
 
 HALF_LOG_TAU = float(np.log(2 * np.pi) / 2)
 
@@ -90,6 +90,10 @@ class Gaussian(Emissions):
         z, seen, _, _ = self._standardise(y)
         return jnp.where(seen[..., None, :], ndtr(z), jnp.nan)
 
+    def survival(self, y: Array) -> Array:
+        z, seen, _, _ = self._standardise(y)
+        return jnp.where(seen[..., None, :], ndtr(-z), jnp.nan)
+
     def marginal_log_density(self, y: Array) -> Array:
         z, seen, scale, _ = self._standardise(y)
         return jnp.where(seen[..., None, :], -z * z / 2 - _like(jnp.log(scale), z) - HALF_LOG_TAU, 0)
@@ -156,9 +160,8 @@ def log_normal(z: Array, seen: Array, factor: Array) -> Array:
         return jnp.where(seen[..., :1], -square / 2 - _like(constant, z[..., 0]), 0)
 
     def partial(z: Array, seen: Array) -> Array:
-        blocks = _blocks(z, z, seen)
-        parts = lax.map(jax.checkpoint(lambda block: _condition(*block, factor)[0]), blocks)
-        return parts.reshape(-1, z.shape[-2])[: seen.size // size].reshape(z.shape[:-1])
+        parts = lax.map(jax.checkpoint(lambda block: _condition(*block, factor)[0]), _blocks(z, seen))
+        return join_steps(parts, seen.shape[-2] if seen.ndim > 1 else 1).reshape(z.shape[:-1])
 
     return complete(z, seen) if size == 1 else lax.cond(_any_partial(seen), partial, complete, z, seen)
 
@@ -182,25 +185,25 @@ def normal_sums(z: Array, seen: Array, factor: Array, weights: Array) -> Sums:
     def one_block(block: tuple[Array, Array, Array]) -> Sums:
         z, seen, weights = block
         _, error, covariance = _condition(z, seen, factor)
-        sums = complete(jnp.where(seen[:, None], z, -error), seen, weights)
-        return sums._replace(second=sums.second + (weights[..., None, None] * covariance).sum(axis=0))
+        sums = complete(jnp.where(seen[..., None, :], z, -error), seen, weights)
+        return sums._replace(second=sums.second + (weights[..., None, None] * covariance).sum(axis=(0, 1)))
 
     def partial(z: Array, seen: Array, weights: Array) -> Sums:
-        return jax.tree.map(lambda x: x.sum(axis=0), lax.map(one_block, _blocks(z, z, seen, weights)))
+        return jax.tree.map(lambda x: x.sum(axis=0), lax.map(one_block, _blocks(z, seen, weights)))
 
     operands = z, seen, jnp.where(seen.any(axis=-1, keepdims=True), weights, 0).astype(z.dtype)
     return complete(*operands) if size == 1 else lax.cond(_any_partial(seen), partial, complete, *operands)
 
 
 def _condition(z: Array, seen: Array, factor: Array) -> tuple[Array, Array, Array]:
-    """Condition `(N, K, D)` scores on one seen channel after another.
+    """Condition `(B, T, K, D)` scores on one seen channel after another.
 
     Gives their log density, the errors of prediction that are left, and the conditional covariances.
     """
 
     def step(carry: tuple[Array, Array, Array], channel: Array) -> tuple[tuple[Array, Array, Array], None]:
         total, error, covariance = carry
-        used, row, surprise = seen[:, channel, None], covariance[:, :, channel], error[..., channel]
+        used, row, surprise = seen[..., channel, None], covariance[..., channel], error[..., channel]
         variance = jnp.where(used, row[..., channel], 1)
         gain = jnp.where(used[..., None], row / variance[..., None], 0)
         total -= jnp.where(used, (surprise**2 / variance + jnp.log(variance)) / 2 + HALF_LOG_TAU, 0)
@@ -211,18 +214,16 @@ def _condition(z: Array, seen: Array, factor: Array) -> tuple[Array, Array, Arra
         ), None
 
     prior = jnp.einsum("kij,klj->kil", factor, factor, precision="highest")
-    start = jnp.zeros_like(z[..., 0]), z, prior[None] + jnp.zeros_like(z)[..., None]
+    start = jnp.zeros_like(z[..., 0]), z, prior[None, None] + jnp.zeros_like(z)[..., None]
     return lax.scan(step, start, jnp.arange(z.shape[-1]))[0]
 
 
-def _blocks(z: Array, *arrays: Array) -> tuple[Array, ...]:
-    """Per-step arrays cut into blocks whose conditional covariances fit in the cache, padded with zeros."""
-    states, size = z.shape[-2:]
-    steps = z.size // (states * size)
-    rows = min(steps, max(1, 2**16 // (states * size**2)))
-    flat = [x.reshape(steps, *x.shape[z.ndim - 2 :]) for x in arrays]
-    padded = [jnp.pad(x, [(0, -steps % rows)] + [(0, 0)] * (x.ndim - 1)) for x in flat]
-    return tuple(x.reshape(-1, rows, *x.shape[1:]) for x in padded)
+def _blocks(z: Array, *others: Array) -> tuple[Array, ...]:
+    """Per-step arrays in blocks of time whose conditional covariances fit in the cache."""
+    *leading, states, size = z.shape
+    length = leading[-1] if leading else 1
+    arrays = tuple(x.reshape(-1, length, *x.shape[len(leading) :]) for x in (z, *others))
+    return split_steps(arrays, min(length, max(1, 2**16 // (len(arrays[0]) * states * size**2))))
 
 
 def _any_partial(seen: Array) -> Array:

@@ -1,0 +1,7 @@
+"""`python -m jhmm.cli`, the same as the `jhmm` command."""
+
+import sys
+
+from jhmm.cli import main
+
+sys.exit(main())

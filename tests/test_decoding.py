@@ -1,0 +1,103 @@
+"""Blocks of time, on the device and from disk, give the answers of one pass."""
+
+import jax
+import numpy as np
+import pytest
+
+from jhmm import datasets, decoding
+from tests.models import ONE_WAY, TRANSITION, Exact, build, close, densities, revival, series
+
+X = np.random.default_rng(1).normal(0, 0.5, 100)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(datasets, "BLOCK", 1)
+    monkeypatch.setattr(datasets, "WHOLE", 100)
+
+
+@pytest.fixture
+def few_matrices(monkeypatch):
+    """Blocks of 24 steps for two sequences, a shape that no other test has compiled whole."""
+    monkeypatch.setattr(decoding, "MATRIX_ENTRIES", 2 * 24 * 9)
+
+
+def test_transitions_built_block_by_block_are_exact(few_matrices):
+    model, ys, xs = build(ONE_WAY, driven=True), [revival(), series(40)], [X, X[:40]]
+    exact = [Exact(y, ONE_WAY, x) for y, x in zip(ys, xs, strict=True)]
+    assert exact[0].filtered[23, 0] < 1e-60 and exact[0].smoothed[23, 0] > 0.99
+    smoothed, best = model.smooth(ys, covariates=xs), model.viterbi(ys, covariates=xs)
+    for i, answer in enumerate(exact):
+        close(smoothed.probs[i], answer.smoothed)
+        close(smoothed.log_likelihood[i], answer.log_likelihood)
+        close(best.states[i], answer.path)
+        close(best.log_prob[i], answer.log_prob)
+
+
+def test_gradient_through_blocks_is_exact(few_matrices):
+    model, ys = build(ONE_WAY, driven=True), [revival(), series(40)]
+    gradient = jax.jit(jax.grad(lambda x: model.log_likelihood(ys, covariates=[x, X[:40]])[0]))(X)
+    for t in (1, 23, 24, 25, 48, 99):
+        nudge = 1e-5 * (np.arange(100) == t)
+        up, down = (Exact(ys[0], ONE_WAY, X + sign * nudge).log_likelihood for sign in (1, -1))
+        close(gradient[t], (up - down) / 2e-5, 1e-3)
+
+
+@pytest.mark.parametrize(("transition", "y"), [(TRANSITION, series(100)), (ONE_WAY, revival())])
+def test_a_file_is_smoothed_into_a_file(small_blocks, tmp_path, transition, y):
+    np.save(tmp_path / "y.npy", y)
+    out = np.lib.format.open_memmap(tmp_path / "probs.npy", "w+", np.float32, (100, 3))
+    model, mapped, exact = build(transition), np.load(tmp_path / "y.npy", mmap_mode="r"), Exact(y, transition)
+    result = model.smooth(mapped, out=out)
+    assert result.probs is out
+    close(np.load(tmp_path / "probs.npy"), exact.smoothed)
+    close(result.log_likelihood, exact.log_likelihood)
+    close(model.log_likelihood(mapped), exact.log_likelihood)
+    close(model.filter(mapped).probs, exact.filtered)
+    close(model.viterbi(mapped).states, exact.path)
+    close(model.viterbi(mapped).log_prob, exact.log_prob)
+
+
+def test_large_lists_and_batches_go_in_pieces(small_blocks):
+    model, ys = build(), [series(length, length) for length in (9, 50, 16, 33)]
+    result = model.smooth(ys)
+    for probs, emitted, y in zip(result.probs, model.log_emissions(ys), ys, strict=True):
+        close(probs, Exact(y).smoothed)
+        close(emitted, densities(y))
+    close(result.log_likelihood, [Exact(y).log_likelihood for y in ys])
+    for batch in series(120).reshape(3, 40, 1), series(120).reshape(12, 10, 1):
+        close(model.smooth(batch).probs, [Exact(y).smoothed for y in batch])
+
+
+def test_paths_drawn_in_blocks_follow_the_posterior(small_blocks):
+    y = np.full(40, -1.0)
+    paths = np.array([build().sample_states(seed, y) for seed in range(300)])
+    exact = Exact(y).smoothed
+    close(np.eye(3)[paths].mean(axis=0), exact, 0.1)
+    changes = (paths[:, 1:] != paths[:, :-1]).mean(axis=0)
+    close(changes[[15, 31]].mean(), np.median(changes), 0.06)
+
+
+def test_one_impossible_block_fails_the_whole_sequence(small_blocks):
+    y = series(100)
+    y[50] = 1e30
+    result = build().smooth(y)
+    assert result.log_likelihood == -np.inf
+    assert np.isnan(result.probs).all()
+    assert (build().viterbi(y).states == -1).all()
+
+
+def test_changes_to_a_private_mapping_are_kept(small_blocks, tmp_path):
+    np.save(tmp_path / "y.npy", np.zeros(100))
+    mapped = np.load(tmp_path / "y.npy", mmap_mode="c")
+    mapped[:] = series(100)
+    close(build().smooth(mapped).probs, Exact(series(100)).smoothed)
+
+
+def test_bad_values_and_targets_are_named(small_blocks):
+    y = series(100)
+    with pytest.raises(ValueError, match=r"shape \(100, 3\)"):
+        build().smooth(y, out=np.zeros((100, 2)))
+    y[35] = np.inf
+    with pytest.raises(ValueError, match="row 3.*counted from row 32"):
+        build().smooth(y)
