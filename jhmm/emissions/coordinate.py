@@ -10,6 +10,7 @@ from jhmm.emissions.arrays import namespace
 from jhmm.emissions.base import pytree
 
 TERMS = 5
+BEND = 2.0
 WALL = 2e-6  # the softness of a side that is a bound of the support
 
 Term = tuple[float, float]  # centre and scale of one asinh
@@ -44,6 +45,12 @@ class Coordinate:
         left = low * xp.logaddexp(0, x / low) - high * xp.logaddexp(0, (x - 1) / high)
         right = 1 - high * xp.logaddexp(0, (1 - x) / high) + low * xp.logaddexp(0, -x / low)
         return xp.clip(xp.where(x < 0.5, left, right), 0, 1), log_slope
+
+    @property
+    def cost(self) -> float:
+        """Minus the log prior odds against a straight line, in nats, for one channel on the host."""
+        straight = self.weights[0] > 50  # then the data spans under a fiftieth of the term's scale
+        return 0.0 if straight else BEND + np.count_nonzero(self.weights)
 
     def invert(self, t: jax.Array) -> jax.Array:
         """The y at which the coordinate is `t (..., D)`, by bisection."""

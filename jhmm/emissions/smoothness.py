@@ -104,7 +104,7 @@ def rank_coordinates(
     own = Histograms(histograms.weights[d : d + 1], histograms.squares[d : d + 1], None)
     counts, ranked = own.weights[0, :, cells.missing + 1 :], []
     for coordinate in sorted(
-        cells.candidates(d), key=lambda c: -_gaussian_fit(cells.positions(d, c), counts, cells.nodes)
+        cells.candidates(d), key=lambda c: c.cost - _gaussian_fit(cells.positions(d, c), counts, cells.nodes)
     )[:most]:
         table = cells.table({d: coordinate})
         shapes = fit_shapes(cells, table, own.weights, FLEXIBLE, [d])
@@ -117,7 +117,7 @@ def rank_coordinates(
             assessment = assess(shapes, table, own, rigid(cells)[[d]])
         fit = (counts * np.log(table.cell_probs(shapes.node_probs)[0])).sum()
         evidence = fit - shapes.penalty() - assessment.occam.sum() + np.minimum(assessment.gain, 1).sum()
-        ranked.append((float(evidence), coordinate, shapes))
+        ranked.append((float(evidence) - coordinate.cost, coordinate, shapes))
     return sorted(ranked, key=lambda entry: -entry[0])
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy.special import gammaln
 
 from jhmm.emissions import Gaussian, Learned
 from jhmm.emissions.cells import Cells
@@ -33,8 +34,30 @@ def make_rules(
         )
     initial, transition = np.asarray(initial), np.asarray(transition)
     dense = dense and bool(transition.min() > (1e-11 if "transition" in frozen else 0))
-    imagined = np.array(0.5 / len(initial) if learned and "transition" not in frozen else 0.0)
+    imagined = np.full(
+        transition.shape, 0.5 / len(initial) if learned and "transition" not in frozen else 0.0
+    )
     return Problem((), None, initial > 0, transition > 0, imagined, mode, frozen, dense)
+
+
+def pool_moves(rules: Problem, moves: np.ndarray) -> Problem:
+    """Rules whose prior evens out where each state goes when it leaves, and keeps how long it stays.
+
+    The prior's strength is the one that makes the expected `moves (K, K)` likeliest (a Dirichlet-multinomial),
+    up to that of the average count. Destinations that plainly differ are left alone.
+    """
+    size = len(moves)
+    if size < 3 or not (rules.moves.all() and rules.imagined.any()):
+        return rules
+    leaving = moves[~np.eye(size, dtype=bool)].reshape(size, -1)
+    priors = np.geomspace(0.01, 0.01 + leaving.mean(), 40)[:, None, None] * np.ones_like(leaving)
+
+    def log_beta(counts: np.ndarray) -> np.ndarray:
+        return gammaln(counts).sum(axis=(1, 2)) - gammaln(counts.sum(axis=2)).sum(axis=1)
+
+    strength = priors[np.argmax(log_beta(priors + leaving) - log_beta(priors)), 0, 0]
+    odds = (moves.diagonal() + 0.5) / (leaving.mean(axis=1) + 0.5 / (size - 1))
+    return dataclasses.replace(rules, imagined=rules.imagined + strength * (1 + np.diag(odds - 1)))
 
 
 def check_states(data: Data, num_states: int) -> None:

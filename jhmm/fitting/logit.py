@@ -47,12 +47,16 @@ def update(
     """Move the `intercepts`, the `slopes` or both. The transition's rows are left for the caller to normalise."""
     gradient, information = sums
     size, terms = gradient.shape[:2]
-    pull = imagined * (allowed - allowed.sum(axis=1, keepdims=True) * transition)
+    imagined = jnp.where(allowed, imagined, 0)
+    total = imagined.sum(axis=1, keepdims=True)
+    pull = imagined - total * transition
     gradient += jnp.concatenate([pull[None], -PRECISION * _effects(regression)]).swapaxes(0, 1)
     moving = np.r_[intercepts, [slopes] * (terms - 1)][:, None]
     free = (allowed & ~np.eye(size, dtype=bool))[:, None] & moving
     free, information = free.reshape(size, -1), information.reshape(size, terms * size, -1)
-    ridge = (PRECISION + imagined * (np.arange(terms * size) < size)) * np.eye(terms * size)
+    ridge = (PRECISION + jnp.pad(total * transition, [(0, 0), (0, (terms - 1) * size)]))[..., None] * np.eye(
+        terms * size
+    )
     information = jnp.where(free[:, :, None] & free[:, None], information, 0) + ridge
     step = solve_positive(information, free * gradient.reshape(size, -1))
     step /= jnp.maximum(1, abs(step).max(axis=1, keepdims=True) / LONGEST_STEP)

@@ -57,7 +57,7 @@ class Problem:
     """The data and the rules of a fit.
 
     Values are the codes of cells if there is a `table`. `starts (K,)` and `moves (K, K)` say what is allowed, and
-    each allowed move is imagined to have happened `imagined` times. `dense` keeps every move above zero.
+    the prior imagines that the allowed moves happened `imagined (K, K)` times. `dense` keeps every move above zero.
     """
 
     batches: tuple[Batch, ...]
@@ -136,11 +136,9 @@ def log_likelihood(parameters: Parameters, problem: Problem) -> Array:
 
 def penalty(parameters: Parameters, problem: Problem) -> Array:
     """Minus the log prior, up to a constant."""
-    total = -problem.imagined * jnp.log(jnp.where(problem.moves, parameters.transition, 1)).sum()
+    total = _divergence(jnp.where(problem.moves, problem.imagined, 0), parameters.transition)
     if problem.initial is None and "initial" not in problem.frozen:
-        imagined = _imagined_starts(parameters.transition, problem)
-        ratio = (imagined / imagined.sum() + 1e-30) / (parameters.initial + 1e-30)
-        total += (imagined * jnp.log(ratio)).sum()
+        total += _divergence(_imagined_starts(parameters.transition, problem), parameters.initial)
     if isinstance(parameters.emissions, Shapes):
         total += parameters.emissions.penalty()
     return total if parameters.regression is None else total + logit.penalty(parameters.regression)
@@ -181,6 +179,12 @@ def _inputs(parameters: Parameters, problem: Problem, batch: Batch) -> tuple[Arr
     if batch.entry is not None:
         initial = jnp.where(batch.entry.any(axis=1, keepdims=True), batch.entry, initial)
     return initial, transition, densities
+
+
+def _divergence(counts: Array, law: Array) -> Array:
+    """How much less likely `counts` are under `law` than under their own proportions, along the last axis."""
+    own = (counts + 1e-30) / (counts.sum(axis=-1, keepdims=True) + 1e-18)
+    return (counts * (jnp.log(own) - jnp.log(law + 1e-30))).sum()
 
 
 def _imagined_starts(transition: Array, problem: Problem) -> Array:

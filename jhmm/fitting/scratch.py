@@ -77,13 +77,17 @@ def fit(
             spare = search.spare(candidate, price)
 
         parameters, runner = candidate.run.parameters._replace(regression=regression), whole
-        if regression is not None:
+        if regression is None:
+            runner = dataclasses.replace(
+                runner, rules=assembly.pool_moves(rules, candidate.run.statistics.moves)
+            )
+        else:
             runner = dataclasses.replace(
                 runner, rules=dataclasses.replace(rules, dense=False), regression=regression
             )
         if gaussian:
             runner = dataclasses.replace(
-                runner, rules=dataclasses.replace(runner.rules, imagined=np.zeros(())), cells=None
+                runner, rules=dataclasses.replace(runner.rules, imagined=0 * rules.imagined), cells=None
             )
             emissions = assembly.to_gaussian(
                 cells, parameters.emissions, candidate.run.statistics.emissions.weights

@@ -45,7 +45,8 @@ class Candidate(NamedTuple):
     @property
     def score(self) -> float:
         """About the log marginal likelihood, with the curved part of each density integrated out."""
-        return float(np.nan_to_num(self.run.value - self.assessment.occam.sum(), nan=-np.inf))
+        cost = self.assessment.occam.sum() + sum(coordinate.cost for coordinate in self.layout.coordinates)
+        return float(np.nan_to_num(self.run.value - cost, nan=-np.inf))
 
     @property
     def retuned(self) -> Parameters:
