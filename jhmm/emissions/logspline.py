@@ -1,18 +1,21 @@
 """Densities on [0, 1] whose logarithm is a cubic spline, and their penalised fit to a histogram.
 
-The spline is written in a basis that makes a roughness penalty diagonal. Two unpenalised functions give a
-Gaussian (a von Mises law, if periodic), and the rest are cosines of rising frequency.
+Two basis functions give a Gaussian (a von Mises law, if periodic), and the rest are cosines of rising
+frequency. The penalty is a weighted sum of the squared third derivative of those at evenly spaced places.
 """
 
 import functools
 from typing import Any
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from jhmm.emissions.arrays import log_softmax, matmul, namespace, solve_positive
 
 SIZE = 40  # coefficients
 FREE = 2  # of which unpenalised
+PLACES = 48
+DECAY = 3.0
 PIECES = 96
 STEPS = np.array([1, 0.5, 0.2, 0.05, 0.01, 1e-3, 0])
 
@@ -31,6 +34,19 @@ def control(periodic: tuple[bool, ...]) -> np.ndarray:
     line = np.hstack([2 * t - 1, (2 * t - 1) ** 2, np.cos(np.pi * t * frequencies((False,)))])
     circle = np.cos(np.pi * t * np.append([2, 2], frequencies((True,))) - phase)
     return np.where(np.array(periodic)[:, None, None], circle, line)
+
+
+@functools.cache
+def roughness(periodic: tuple[bool, ...]) -> np.ndarray:
+    """From coefficients to the free ones and the third derivative at each place, `(D, FREE + PLACES, SIZE)`."""
+    t, j = (np.arange(PLACES)[:, None] + 0.5) / PLACES, frequencies(periodic)[:, None]
+    phase = np.pi / 2 * (np.arange(SIZE - FREE) % 2) * np.array(periodic)[:, None, None]
+    return np.stack(
+        [
+            block_diag(np.eye(FREE), rows)
+            for rows in j**DECAY * np.sin(np.pi * j * t - phase) * (2 / PLACES) ** 0.5
+        ]
+    )
 
 
 def spline(points: Any, t: Any) -> Any:
@@ -77,31 +93,36 @@ def untilt(step: Any, tilt: Any) -> Any:
     return step - (tilt * step[..., 1])[..., None] * np.eye(SIZE)[0]
 
 
-def curvature(centred: Any, weights: Any, precision: Any) -> Any:
-    """sum_g weights[g] x_g x_g^T + diag(precision): `(D, K, M, M)`."""
-    return matmul(centred.swapaxes(2, 3), centred * weights[..., None]) + precision[..., None] * np.eye(SIZE)
+def gram(rows: Any, weights: Any) -> Any:
+    """sum_g weights[g] x_g x_g^T over `rows (..., G, M)`: `(..., M, M)`."""
+    return matmul(rows.swapaxes(-1, -2), rows * weights[..., None])
 
 
-def newton(basis: Any, coefficients: Any, precision: Any, counts: Any) -> Any:
-    """One step up sum_g counts[g] log p_g - sum_m precision[m] a_m^2 / 2, with `counts (D, K, G)`.
+def newton(periodic: tuple[bool, ...], coefficients: Any, precision: Any, counts: Any) -> Any:
+    """One step up sum_g counts[g] log p_g - sum_i precision[i] (roughness @ a)_i^2 / 2, for `counts (D, K, G)`.
 
     The step is the best of a few multiples of Newton's, zero included, so the objective never falls.
     """
-    xp = namespace(coefficients, counts)
+    xp, basis, rough = (
+        namespace(coefficients, counts),
+        design(periodic, counts.shape[-1]),
+        roughness(periodic),
+    )
     log_probs, total = node_log_probs(basis, coefficients), counts.sum(axis=-1, keepdims=True)
     probs = xp.exp(log_probs)
     centred, tilt = centre(basis, probs)
-    pull = precision * coefficients
+    pull = matmul(precision * matmul(coefficients, rough.swapaxes(1, 2)), rough)
     gradient = matmul((counts - total * probs)[:, :, None], centred)[:, :, 0] - pull
     gradient = gradient + (tilt * pull[..., 0])[..., None] * np.eye(SIZE)[1]
-    step = solve_positive(curvature(centred, total * probs, precision), gradient)
+    step = solve_positive(gram(centred, total * probs) + gram(rough[:, None], precision), gradient)
     change = matmul(centred, step[..., None])[..., 0]
     step = untilt(step, tilt)
 
     moved = xp.exp(xp.minimum(log_probs[:, :, None] + STEPS[:, None] * change[:, :, None], 60))
     growth = xp.log1p(xp.maximum((moved - probs[:, :, None]).sum(axis=-1), -0.999))
     slope = (counts * change).sum(axis=-1, keepdims=True) - (pull * step).sum(axis=-1, keepdims=True)
-    gain = STEPS * slope - STEPS**2 / 2 * (precision * step**2).sum(axis=-1, keepdims=True) - total * growth
+    bend = (precision * matmul(step, rough.swapaxes(1, 2)) ** 2).sum(axis=-1, keepdims=True)
+    gain = STEPS * slope - STEPS**2 / 2 * bend - total * growth
     gain = gain + STEPS * total * xp.finfo(gain.dtype).eps  # within rounding, the longer step wins
     size = xp.asarray(STEPS)[xp.argmax(xp.where(xp.isnan(gain), -np.inf, gain), axis=-1)][..., None]
     return xp.where(xp.isfinite(gain[..., -1:]), coefficients + size * step, coefficients)

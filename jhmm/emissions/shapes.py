@@ -33,7 +33,7 @@ class Counts(NamedTuple):
 class Shapes:
     """For each channel and state, a log-spline and the shares of the atoms; for each state, a Gaussian copula.
 
-    `coefficients (D, K, M)` have independent normal priors of this `precision`, which sets the smoothness.
+    `precision (D, K, P)` weighs the roughness of the `coefficients (D, K, M)`, place by place.
     `logits (D, K, A + 1)` weigh the atoms and the remainder, with `prior (D, A + 1)` imaginary observations.
     `factor (K, E, E)`, once its rows have unit length, is the Cholesky factor of the correlation between the
     channels in `coupled`. `sizes (K,)` are about the numbers of steps that the states were fitted on.
@@ -81,9 +81,8 @@ class Shapes:
     def penalty(self) -> Any:
         """Minus the log prior, up to a constant."""
         xp = namespace(self)
-        total = (self.precision * self.coefficients**2).sum() / 2 - (
-            self.prior[:, None] * self.log_shares
-        ).sum()
+        rough = matmul(self.coefficients, logspline.roughness(self.periodic).swapaxes(1, 2))
+        total = (self.precision * rough**2).sum() / 2 - (self.prior[:, None] * self.log_shares).sum()
         if self.coupled:
             factor = self.unit_factor
             identity = xp.broadcast_to(xp.eye(len(self.coupled), dtype=factor.dtype), factor.shape)
@@ -95,7 +94,7 @@ class Shapes:
     def update(self, counts: Counts) -> "Shapes":
         """A Newton step for each log-spline, and the shares and correlations in closed form."""
         xp = namespace(self, counts)
-        coefficients = logspline.newton(self.basis, self.coefficients, self.precision, counts.nodes)
+        coefficients = logspline.newton(self.periodic, self.coefficients, self.precision, counts.nodes)
         logits = xp.log(counts.slots + self.prior[:, None] + 1e-30)
         factor = None if counts.scores is None else correlate(counts.scores.second)
         return dataclasses.replace(self, coefficients=coefficients, logits=logits, factor=factor)
@@ -148,5 +147,9 @@ def _whitening(shapes: Shapes) -> tuple[Array, Array]:
         shapes = jax.lax.stop_gradient(shapes)
         probs = shapes.node_probs
         centred, tilt = logspline.centre(shapes.basis, probs)
-        information = logspline.curvature(centred, probs, shapes.precision / (1 + shapes.sizes[:, None]))
+        rough, precision = (
+            logspline.roughness(shapes.periodic),
+            shapes.precision / (1 + shapes.sizes[:, None]),
+        )
+        information = logspline.gram(centred, probs) + logspline.gram(rough[:, None], precision)
         return jnp.linalg.cholesky(information * (1 + 1e-4 * np.eye(logspline.SIZE))), tilt

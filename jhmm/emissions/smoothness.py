@@ -12,18 +12,19 @@ from jhmm.emissions.cells import Cells, Histograms, Table, count_nodes, split
 from jhmm.emissions.channels import find_channels, parse_kinds
 from jhmm.emissions.coordinate import Coordinate, stack
 from jhmm.emissions.learned import Learned
-from jhmm.emissions.logspline import FREE, SIZE
+from jhmm.emissions.logspline import FREE, PLACES
 from jhmm.emissions.shapes import Shapes, correlate
 
-# The prior gives the cosine of frequency j a standard deviation of roughness / j^DECAY.
-DECAY = 3.0
-ROUGHNESS = np.geomspace(1e-2, 1e5, 71)
+ROUGHNESS = np.geomspace(1e-2, 1e5, 71)  # prior standard deviations of the third derivative
 SIMPLE, FLEXIBLE = ROUGHNESS[0], 50.0
 PARSIMONY = 0.25  # what each effective degree of freedom must earn beyond the marginal likelihood, in nats
+REACH = 2.0  # over how many places roughness is pooled
+EVENNESS = 0.3  # degrees of freedom that the even roughness counts for at each place
+CONTRAST = 1e4
 
 
 class Assessment(NamedTuple):
-    """For each channel and state `(D, K)`: the present smoothness' cost and freedom, and the best smoothness."""
+    """By channel and state: the present smoothness' cost and freedom, and a better one with its likely gain."""
 
     occam: np.ndarray
     freedom: np.ndarray
@@ -31,16 +32,62 @@ class Assessment(NamedTuple):
     gain: np.ndarray
 
 
-def prior_precision(periodic: tuple[bool, ...], roughness: np.ndarray, nodes: int) -> np.ndarray:
-    """`(D, K, M)` for `roughness (D, K)`. The free terms get just enough to keep a state wider than a node."""
-    wiggly = (logspline.frequencies(periodic)[:, None] ** DECAY / roughness[..., None]) ** 2
-    return np.concatenate([np.full((*roughness.shape, FREE), 200 / nodes**4), wiggly], axis=-1)
-
-
 def assess(shapes: Shapes, table: Table, histograms: Histograms, rigid: np.ndarray) -> Assessment:
-    """Laplace's approximation to the marginal likelihood, as a function of each density's roughness.
+    """Raise Laplace's approximation to the marginal likelihood: over the roughness as a whole, then by place."""
+    information, target = _evidence_terms(shapes, table, histograms)
+    rough, variance = (
+        logspline.roughness(shapes.periodic)[:, None, FREE:, FREE:],
+        1 / shapes.precision[..., FREE:],
+    )
+    kernel = _kernel(shapes.periodic)
 
-    It uses the observed information, sum_t w_t^2 x_t x_t^T for state probabilities w and scores x. The
+    def spectrum(variance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Directions in which the prior is white and the information diagonal; the information; the signal."""
+        root = np.linalg.inv(np.linalg.cholesky(logspline.gram(rough, 1 / variance)))
+        strengths, directions = np.linalg.eigh(root @ information @ root.swapaxes(2, 3))
+        directions = root.swapaxes(2, 3) @ directions
+        return directions, np.maximum(strengths, 0)[:, :, None], target[..., None, :] @ directions
+
+    def evidence(variance: np.ndarray, strengths: np.ndarray, signal: np.ndarray) -> tuple[np.ndarray, ...]:
+        freedom = (strengths / (1 + strengths)).sum(axis=-1)
+        uneven = np.log(variance * (1 / variance).mean(axis=-1, keepdims=True)).mean(axis=-1, keepdims=True)
+        occam = (
+            np.log1p(strengths).sum(axis=-1) / 2
+            + PARSIMONY * freedom
+            + EVENNESS * PLACES / (5 * REACH) * uneven
+        )
+        return (signal**2 / (1 + strengths)).sum(axis=-1) / 2 - occam, occam, freedom
+
+    directions, strengths, signal = spectrum(variance)
+    present, occam, freedom = (x[..., 0] for x in evidence(variance, strengths, signal))
+    chosen, highest = variance, present
+    for last in (False, False, True):
+        level = 1 / (1 / variance).mean(axis=-1, keepdims=True)
+        factors = (ROUGHNESS**2 / level)[..., None]
+        values = evidence(variance, factors * strengths, np.sqrt(factors) * signal)[0]
+        values = np.where(rigid[:, None, None] & (ROUGHNESS > SIMPLE), -np.inf, values)
+        factor = np.take_along_axis(factors[..., 0], values.argmax(axis=-1, keepdims=True), axis=-1)
+        variance, level, better = variance * factor, level * factor, values.max(axis=-1) > highest
+        chosen, highest = (
+            np.where(better[..., None], variance, chosen),
+            np.maximum(values.max(axis=-1), highest),
+        )
+        if last or (level < 1).all():
+            break
+        # MacKay's update: the squared derivative near each place, over the freedom that the data has there.
+        local, strengths = rough @ directions * np.sqrt(factor[..., None]), strengths * factor[..., None]
+        squares = (local * signal * np.sqrt(factor[..., None]) / (1 + strengths)).sum(axis=-1) ** 2
+        used = (local**2 * strengths / (1 + strengths)).sum(axis=-1) / variance
+        variance = (squares @ kernel + EVENNESS * level) / (used @ kernel + EVENNESS)
+        variance = np.maximum(variance, variance.max(axis=-1, keepdims=True) / CONTRAST)
+        directions, strengths, signal = spectrum(variance)
+    return Assessment(occam, FREE + freedom, _precision(chosen, shapes.nodes), highest - present)
+
+
+def _evidence_terms(shapes: Shapes, table: Table, histograms: Histograms) -> tuple[np.ndarray, np.ndarray]:
+    """H and b such that the log-likelihood is about b a - a H a / 2 in the penalised coefficients a.
+
+    H is the observed information, sum_t w_t^2 x_t x_t^T for state probabilities w and scores x. The
     complete-data information has w for w^2, and so overstates what overlapping states reveal of their shapes.
     """
     probs = shapes.node_probs
@@ -50,30 +97,28 @@ def assess(shapes: Shapes, table: Table, histograms: Histograms, rigid: np.ndarr
     scores = table.overlap[:, None] @ (centred * probs[..., None]) / cell_probs[..., None]
     typical = squares.sum(axis=-1, keepdims=True) / (total + 1e-9)
     certainty = (squares + 0.1 * typical) / (counts + 0.1)
-    information = logspline.curvature(scores, certainty * (counts + total * cell_probs) / 2, np.zeros(SIZE))
+    information = logspline.gram(scores, certainty * (counts + total * cell_probs) / 2)
     gradient = (counts[:, :, None] @ scores)[:, :, 0]
 
-    free = information[..., :FREE, :FREE] + shapes.precision[..., :FREE, None] * np.eye(FREE)
-    explained = information[..., FREE:, :FREE] @ np.linalg.pinv(free, hermitian=True)
+    free = information[..., :FREE, :FREE] * (1 + 1e-9 * np.eye(FREE)) + shapes.precision[
+        ..., :FREE, None
+    ] * np.eye(FREE)
+    explained = information[..., FREE:, :FREE] @ np.linalg.inv(free)
     information = information[..., FREE:, FREE:] - explained @ information[..., :FREE, FREE:]
     gradient = gradient[..., FREE:] - (explained @ gradient[..., :FREE, None])[..., 0]
-    target = gradient + (information @ shapes.coefficients[..., FREE:, None])[..., 0]
+    return information, gradient + (information @ shapes.coefficients[..., FREE:, None])[..., 0]
 
-    spread = logspline.frequencies(shapes.periodic)[:, None] ** -DECAY
-    strengths, directions = np.linalg.eigh(information * spread[..., None] * spread[..., None, :])
-    signal = ((target * spread)[..., None, :] @ directions) ** 2
-    present = (shapes.precision[..., FREE] * spread[..., 0] ** 2) ** -0.5
-    roughness = np.concatenate(
-        [np.broadcast_to(ROUGHNESS, (*present.shape, len(ROUGHNESS))), present[..., None]], -1
-    )
-    ratio = roughness[..., None] ** 2 * np.maximum(strengths, 0)[:, :, None]
-    freedom = (ratio / (1 + ratio)).sum(axis=-1)
-    occam = np.log1p(ratio).sum(axis=-1) / 2 + PARSIMONY * freedom
-    evidence = (roughness[..., None] ** 2 * signal / (1 + ratio)).sum(axis=-1) / 2 - occam
-    best = np.where(rigid[:, None], 0, evidence[..., :-1].argmax(axis=-1))
-    gain = np.take_along_axis(evidence, best[..., None], -1)[..., 0] - evidence[..., -1]
-    precision = prior_precision(shapes.periodic, ROUGHNESS[best], shapes.nodes)
-    return Assessment(occam[..., -1], FREE + freedom[..., -1], precision, gain)
+
+def _kernel(periodic: tuple[bool, ...]) -> np.ndarray:
+    """How much each place counts at each other, `(D, PLACES, PLACES)`."""
+    apart = abs(np.arange(PLACES)[:, None] - np.arange(PLACES))
+    apart = np.where(np.array(periodic)[:, None, None], np.minimum(apart, PLACES - apart), apart)
+    return np.exp(-((apart / REACH) ** 2) / 2)
+
+
+def _precision(variance: np.ndarray, nodes: int) -> np.ndarray:
+    """From the third derivative's prior variance. The free terms get just enough to keep a state wider than a node."""
+    return np.concatenate([np.full((*variance.shape[:2], FREE), 200 / nodes**4), 1 / variance], axis=-1)
 
 
 def fit_shapes(
@@ -82,7 +127,7 @@ def fit_shapes(
     """The splines and shares that fit `histograms` over codes, for all channels or `only` some. No copula."""
     periodic, prior = tuple(map(bool, np.array(cells.channels.periodic)[only])), cells.channels.prior[only]
     roughnesses = np.where(rigid(cells)[only, None], SIMPLE, np.full(histograms.shape[:2], roughness))
-    precision = prior_precision(periodic, roughnesses, cells.nodes)
+    precision = _precision(roughnesses[..., None] ** 2 * np.ones(PLACES), cells.nodes)
     sizes = histograms[0].sum(axis=-1)
     shapes = Shapes(None, precision, np.zeros(prior.shape), prior, None, sizes, periodic, (), cells.nodes)
     slots, counts = split(histograms, shapes)
@@ -180,7 +225,7 @@ def _improve(shapes: Shapes, table: Table, histograms: np.ndarray) -> Shapes:
     counts, probs = split(histograms, shapes)[1], shapes.node_probs
     for _ in range(12):
         nodes = table.spread(probs, counts)
-        coefficients = logspline.newton(shapes.basis, shapes.coefficients, shapes.precision, nodes)
+        coefficients = logspline.newton(shapes.periodic, shapes.coefficients, shapes.precision, nodes)
         shapes, previous = dataclasses.replace(shapes, coefficients=coefficients), probs
         probs = shapes.node_probs
         if (counts.sum(axis=-1) * ((np.sqrt(probs) - np.sqrt(previous)) ** 2).sum(axis=-1)).max() < 0.1:
