@@ -165,7 +165,7 @@ class Dataset:
 
 
 def check_values(emissions: Emissions, y: Observations, origin: Origin) -> None:
-    """Raise at a value that is infinite or outside a declared support, unless looking would stall a device."""
+    """Raise at an infinite value or one outside a declared support, unless looking would stall a device."""
     if is_traced((y.data, emissions)):
         return
     if y.on_device:
@@ -181,7 +181,8 @@ def check_values(emissions: Emissions, y: Observations, origin: Origin) -> None:
         emissions.check(rows if origin is None else rows - np.array(origin), y.names)
 
     if y.form == "single":
-        return check(y.data[0])
+        check(y.data[0])
+        return
     try:
         check(y.rows if y.form == "list" else y.data.reshape(-1, y.num_channels))
     except ValueError:

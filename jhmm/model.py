@@ -39,9 +39,9 @@ def _over_iterators(method: Callable[..., Any]) -> Any:
 
 @pytree
 class HMM:
-    """A hidden Markov model on K states: an immutable pytree whose methods work under `jit`, `vmap` and `grad`.
+    """A hidden Markov model on K states: an immutable pytree, at home under `jit`, `vmap` and `grad`.
 
-    `y` is `(T,)`, `(T, D)`, `(B, T, D)`, a list of sequences, or a pandas Series or DataFrame; NaN is missing.
+    `y` is `(T,)`, `(T, D)`, `(B, T, D)`, a list of sequences, a Series or a DataFrame; NaN is missing.
     JAX arrays give JAX arrays, and anything else gives NumPy arrays. Per-step results for a list are a list.
 
     Args:
@@ -89,7 +89,7 @@ class HMM:
 
     @_over_iterators
     def log_emissions(self, y: Any, *, covariates: Any = None) -> Any:
-        """Each state's log density `(..., T, K)` in the units of y; 0 at a missing step. Covariates play no part."""
+        """Each state's log density `(..., T, K)` in the units of y; 0 at a missing step."""
         chain = dataclasses.replace(self._chain, regression=None)
         return Dataset.read(chain, self.names, self.origin, y, None).run("log_emissions")[0]
 
@@ -120,12 +120,12 @@ class HMM:
         """The likeliest path `.states (..., T)`, and its joint `.log_prob` with y. See `smooth` for `out`."""
         return Path(*self._read(y, covariates).run("viterbi", out=out))
 
-    def sample_states(self, key: Array, y: Any, *, covariates: Any = None) -> Any:
+    def sample_states(self, key: Array | int, y: Any, *, covariates: Any = None) -> Any:
         """A path `(..., T)` drawn from its law given y."""
         return self._read(y, covariates).run("sample_states", key=_key(key))[0]
 
-    def sample(self, key: Array, length: int, *, covariates: Any = None) -> tuple[Any, Any]:
-        """Simulate states `(length,)` and observations `(length, D)`. `key` is a JAX key or an integer seed."""
+    def sample(self, key: Array | int, length: int, *, covariates: Any = None) -> tuple[Any, Any]:
+        """Simulate states `(length,)` and observations `(length, D)`. `key` is a JAX key or a seed."""
         return prediction.sample(self._chain, self.origin, _key(key), _count("length", length, 1), covariates)
 
     def forecast(self, y: Any, horizon: int, *, covariates: Any = None) -> prediction.Forecast:
@@ -202,7 +202,7 @@ class HMM:
         return self.permute(parameters.best_order(self.emissions, self.origin, draws))
 
     def save(self, path: storage.FilePath) -> None:
-        """Write one file that `jhmm.load` reads. An existing file is replaced only once the new one is whole."""
+        """Write one file that `jhmm.load` reads. An old file is replaced only once the new one is whole."""
         storage.write(self, path)
 
     @property

@@ -26,7 +26,7 @@ class Group(NamedTuple):
     """The sequences that share a batch, and that batch's rounded B and T."""
 
     members: np.ndarray
-    count: int
+    size: int
     steps: int
 
 
@@ -118,9 +118,9 @@ class Observations:
 
     def _pad(self, group: Group, origin: Any, fill: float, dtype: Any) -> Batch:
         size = len(group.members)
-        lengths = np.zeros(group.count, np.int32)
+        lengths = np.zeros(group.size, np.int32)
         lengths[:size] = self.lengths[group.members]
-        values = np.full((group.count, group.steps, self.num_channels), fill, dtype)
+        values = np.full((group.size, group.steps, self.num_channels), fill, dtype)
         if self.form != "list":
             values[:size, : lengths[0]] = shift(self.data, origin, dtype)
             return Batch(values, lengths)
@@ -146,7 +146,7 @@ class Observations:
         return unpacked
 
     def unpack_totals(self, results: Sequence[Any]) -> Any:
-        """Per-sequence results, one `(B, ...)` array for each batch: `(...)` for one sequence, or `(B, ...)`."""
+        """Per-sequence results, one array a batch, as `(B, ...)`; for one sequence, `(...)`."""
         if self.on_device:
             return self.unpack(results)
         xp = jnp if is_traced(results) else np
@@ -310,7 +310,7 @@ def _numbers(y: Any, names: Names, what: str) -> tuple[Any, Names]:
         return _frame(y, names, what)
     if pandas and isinstance(y, pandas.Series):
         return _column(y, what), names or (y.name,) if isinstance(y.name, str) else names
-    array = y if isinstance(y, jax.Array | np.ndarray) else np.asarray(y)
+    array: Any = y if isinstance(y, jax.Array | np.ndarray) else np.asarray(y)
     if array.dtype.kind == "O" and not any(isinstance(item, str | bytes) for item in array.flat):
         try:
             array = array.astype(np.float64)
@@ -320,7 +320,7 @@ def _numbers(y: Any, names: Names, what: str) -> tuple[Any, Names]:
         held = "text" if array.dtype.kind in "OUST" else f"values of type {array.dtype}"
         raise TypeError(f"{what} holds {held}: convert it to real numbers (categories to codes 0, 1, ...)")
     if isinstance(array, np.ma.MaskedArray):
-        array = array.astype(np.float64).filled(np.nan)
+        array = np.ma.filled(array.astype(np.float64), np.nan)
     return (np.asarray(array) if isinstance(array, np.matrix) else array), names
 
 

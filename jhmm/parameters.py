@@ -19,13 +19,13 @@ DRAWS = 512
 def checked(
     initial: Any, transition: Any, emissions: Any, regression: Any, names: Any, origin: Any
 ) -> dict[str, Any]:
-    """The fields of a model, on the device in JAX's default float type. Raises if they do not fit together."""
+    """A model's fields, on the device in JAX's default float type. Raises if they do not fit together."""
     initial, transition = (
         (jnp if is_traced(x) else np).asarray(x, dtype=float) for x in (initial, transition)
     )
     if initial.ndim != 1 or not initial.size or transition.shape != initial.shape * 2:
         raise ValueError(
-            f"initial and transition must have shapes (K,) and (K, K), not {initial.shape} and {transition.shape}"
+            f"initial and transition must be (K,) and (K, K), not {initial.shape} and {transition.shape}"
         )
     _check_law("initial", initial)
     _check_law("each row of transition", transition)
@@ -67,7 +67,8 @@ def checked(
 def _check_law(label: str, law: Any) -> None:
     if not is_traced(law) and not ((law >= 0).all() and (abs(law.sum(axis=-1) - 1) <= 1e-3).all()):
         raise ValueError(
-            f"{label} must hold probabilities that sum to one: the least is {law.min():g} and the sum is {law.sum(axis=-1)}"
+            f"{label} must hold probabilities that sum to one: "
+            f"the least is {law.min():g} and the sum is {law.sum(axis=-1)}"
         )
 
 

@@ -150,7 +150,7 @@ def private_key(seed: Any) -> Array:
 def residuals(data: Dataset, seed: Any) -> Any:
     """Normal scores of each value under its one-step forecast, shaped like y."""
     y: Observations = data.y
-    numbers = [np.resize(group.members, group.count).astype(np.int32) for group in y.groups]
+    numbers = [np.resize(group.members, group.size).astype(np.int32) for group in y.groups]
     pairs = zip(data.batches(), numbers, strict=True)
     return y.unpack([_residuals(y.flat, data.chain, steps, seed, number) for steps, number in pairs])
 

@@ -52,9 +52,10 @@ class HMM(DensityMixin, BaseEstimator):
             np.array(x, np.float64) for x in (self.model_.initial, self.model_.transition)
         )
         self.n_features_in_ = data.num_channels
-        vars(self).pop("feature_names_in_", None)
         if data.names:
             self.feature_names_in_ = np.array(data.names, dtype=object)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
         return self
 
     def predict(self, X: Any, lengths: Any = None) -> np.ndarray:
@@ -108,7 +109,7 @@ class HMM(DensityMixin, BaseEstimator):
         data = _split(X, self.model_.names, lengths, y)
         if data.num_channels != self.n_features_in_:
             raise ValueError(
-                f"X has {data.num_channels} features, but HMM is expecting {self.n_features_in_} features as input"
+                f"X has {data.num_channels} features, but HMM is expecting {self.n_features_in_}"
             )
         return data
 

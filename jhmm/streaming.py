@@ -56,7 +56,7 @@ def update(stream: Stream, data: Dataset) -> tuple[Stream, Any]:
     parts = [stream] * len(y.groups)
     if batch and not y.on_device:
         xp = jnp if is_traced(stream) else np
-        rows = [np.resize(group.members, group.count) for group in y.groups]
+        rows = [np.resize(group.members, group.size) for group in y.groups]
         parts = [jax.tree.map(lambda x, rows=r: xp.asarray(x)[rows], stream) for r in rows]
     single = y.form == "single"
     results = [_update(single, data.chain, *pair) for pair in zip(parts, data.batches(), strict=True)]

@@ -3,12 +3,13 @@
 import contextlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 from scipy.special import logsumexp, softmax
 
 from jhmm import HMM
-from jhmm.emissions import Gaussian
+from jhmm.emissions import Emissions, Gaussian, pytree
 from jhmm.transitions import Regression
 
 INITIAL = np.array([0.2, 0.5, 0.3])
@@ -16,6 +17,26 @@ TRANSITION = np.array([[0.8, 0.15, 0.05], [0.1, 0.7, 0.2], [0.25, 0.05, 0.7]])
 ONE_WAY = np.array([[0.9, 0.1, 0.0], [0.0, 0.9, 0.1], [0.0, 0.0, 1.0]])
 MEAN, SCALE = np.array([-2.0, 0.0, 3.0]), np.array([1.0, 0.5, 1.5])
 SLOPES = np.array([[[0, 1.0, -0.5], [0.3, 0, 0.8], [-1.0, 0.2, 0]]])
+
+
+@pytree
+class Coin(Emissions):
+    heads: jax.Array
+
+    def log_density(self, y):
+        return jnp.log(self.mass(y)[..., 0])
+
+    def mass(self, y):
+        return ((y == 0) * (1 - self.heads) + (y == 1) * self.heads)[..., None]
+
+    def cdf(self, y):
+        return ((y >= 0) * (1 - self.heads) + (y >= 1) * self.heads)[..., None]
+
+    def sample(self, key, states):
+        return jax.random.bernoulli(key, self.heads[states])[..., None].astype(float)
+
+
+COINS = HMM(INITIAL, TRANSITION, Coin(np.array([0.1, 0.5, 0.95])))
 
 
 def build(transition=TRANSITION, *, driven=False, **options):
@@ -27,6 +48,13 @@ def series(length, seed=0):
     y = np.random.default_rng(seed).normal(0, 2, length)
     y[3::11] = np.nan
     return y
+
+
+def two_levels(length):
+    """States that last about 20 steps, and values around 0 and 4."""
+    rng = np.random.default_rng(0)
+    states = np.cumsum(rng.random(length) < 0.05) % 2
+    return states, rng.normal(4 * states)
 
 
 def revival():

@@ -1,13 +1,13 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import optimize, stats
 from scipy.special import logsumexp
 
 from jhmm import HMM
-from jhmm.emissions import Emissions, Gaussian, pytree
+from jhmm.emissions import Gaussian
 from tests.models import (
+    COINS,
     INITIAL,
     MEAN,
     ONE_WAY,
@@ -23,26 +23,6 @@ from tests.models import (
 
 MODEL, Y = build(), series(100)
 X = np.random.default_rng(1).normal(size=104)
-
-
-@pytree
-class Coin(Emissions):
-    heads: jax.Array
-
-    def log_density(self, y):
-        return jnp.log(self.mass(y)[..., 0])
-
-    def mass(self, y):
-        return ((y == 0) * (1 - self.heads) + (y == 1) * self.heads)[..., None]
-
-    def cdf(self, y):
-        return ((y >= 0) * (1 - self.heads) + (y >= 1) * self.heads)[..., None]
-
-    def sample(self, key, states):
-        return jax.random.bernoulli(key, self.heads[states])[..., None].astype(float)
-
-
-COINS = HMM(INITIAL, TRANSITION, Coin(np.array([0.1, 0.5, 0.95])))
 
 
 def test_samples_follow_the_chain_and_its_emissions():

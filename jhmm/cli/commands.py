@@ -93,7 +93,7 @@ def fit(
 
 
 def decode(model: Path, file: Path, output: Path | None, **reading: Any) -> None:
-    """Write, for each row in the file's order, its state on the likeliest path and each state's probability."""
+    """Write each row's state on the likeliest path and each state's probability, in the file's order."""
     _check_outputs([model, file], [output])
     hmm, series = jhmm.load(model), _read(file, **reading)
     table = series.table

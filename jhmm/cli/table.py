@@ -62,9 +62,9 @@ def read_table(path: Path, blank_lines: str | None = None) -> Table:
         delimiter = "\t"
         header, body = _header(_split(text, delimiter))
     names = _trimmed(header.cells) if header else [""] * max(len(_trimmed(row.cells)) for row in body)
-    if header and all(len(_trimmed(row.cells)) == len(names) + 1 for row in body[:SAMPLE] if any(row.cells)):
-        if [row.cells[0] for row in body[:2]] == ["1", "2"]:  # R's write.table gives row numbers no name
-            names = ["", *names]
+    longer = all(len(_trimmed(row.cells)) == len(names) + 1 for row in body[:SAMPLE] if any(row.cells))
+    if longer and [row.cells[:1] for row in body[:2]] == [["1"], ["2"]]:
+        names = ["", *names]  # R's write.table gives row numbers no name
     body = _steps(path, names, body, blank_lines)
     columns = list(zip(*(row.cells for row in body), strict=False))[: len(names)]
     names = [name.removeprefix("# ") or f"column{i + 1}" for i, name in enumerate(names)]

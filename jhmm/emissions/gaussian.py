@@ -19,7 +19,7 @@ HALF_LOG_TAU = float(np.log(2 * np.pi) / 2)
 class Sums(NamedTuple):
     """Weighted sums of 1, z and z z^T for each state: `(K,)`, `(K, D)` and `(K, D, D)`."""
 
-    count: Array
+    total: Array
     first: Array
     second: Array
 
@@ -46,7 +46,7 @@ class Gaussian(Emissions):
             mean, given = mean[:, None], given[:, None, None]
         if mean.ndim != 2 or given.shape != (*mean.shape, mean.shape[1]):
             raise ValueError(
-                f"mean and covariance must have shapes (K, D) and (K, D, D), not {mean.shape} and {given.shape}"
+                f"mean and covariance must be (K, D) and (K, D, D), not {mean.shape} and {given.shape}"
             )
         if xp is np and not (np.isfinite(mean).all() and np.isfinite(given).all()):
             raise ValueError("mean and covariance must be finite")
@@ -104,7 +104,7 @@ class Gaussian(Emissions):
 
     def update(self, statistics: Sums) -> "Gaussian":
         """The weighted mean and covariance. A state with no weight or no spread keeps what it had."""
-        count = jnp.where(statistics.count > 0, statistics.count, 1)[:, None]
+        count = jnp.where(statistics.total > 0, statistics.total, 1)[:, None]
         step = statistics.first / count
         spread = statistics.second / count[..., None] - step[:, :, None] * step[:, None, :]
         scale, factor = self.scale, _cholesky(spread)
@@ -160,7 +160,9 @@ def log_normal(z: Array, seen: Array, factor: Array) -> Array:
         return jnp.where(seen[..., :1], -square / 2 - _like(constant, z[..., 0]), 0)
 
     def partial(z: Array, seen: Array) -> Array:
-        parts = lax.map(jax.checkpoint(lambda block: _condition(*block, factor)[0]), _blocks(z, seen))
+        parts = lax.map(
+            jax.checkpoint(lambda block: _condition(block[0], block[1], factor)[0]), _blocks(z, seen)
+        )
         return join_steps(parts, seen.shape[-2] if seen.ndim > 1 else 1).reshape(z.shape[:-1])
 
     return complete(z, seen) if size == 1 else lax.cond(_any_partial(seen), partial, complete, z, seen)
