@@ -1,7 +1,7 @@
 """Bounds on the error of filtering and smoothing with estimated parameters.
 
-These are Propositions 2.1 and 2.2 of De Castro, Gassiat and Le Corff. They hold for every sequence, and are far
-too loose to serve as error bars. They are computed on the host in float64, in O(T).
+These are Propositions 2.1 and 2.2 of De Castro, Gassiat and Le Corff. They hold for every sequence, and are
+far too loose to serve as error bars. They are computed on the host in float64, in O(T).
 
 Unmarked quantities are true and hatted ones estimated. δ = min Q, ρ = 1 - δ/(1 - δ), C = 4(1 - δ)/δ,
 c(y) = minₓ Σₓ' Q(x, x') fₓ'(y) and eₗ = maxₓ |fₓ(yₗ) - f̂ₓ(yₗ)| / c(yₗ). Steps count from 1.
@@ -68,27 +68,33 @@ def _log_rho(delta: float) -> float:
 def _discounted(log_errors: np.ndarray, delta: float) -> np.ndarray:
     """Σ_{l≤k} ρ^(k-l) eₗ, in logarithms, so that one enormous eₗ is forgotten like any other."""
     decay = np.arange(len(log_errors)) * _log_rho(delta)
-    with np.errstate(over="ignore"):
-        return np.exp(np.logaddexp.accumulate(log_errors - decay) + decay)
+    sums = np.logaddexp.accumulate(log_errors - decay) + decay
+    return np.exp(np.where(sums > 500, np.inf, sums))
 
 
 def _terms(true: Triple, estimated: Triple) -> _Terms:
     law, Q, log_f = _read(true, "true")
     law_hat, Q_hat, log_f_hat = _read(estimated, "estimated")
     if log_f.shape != log_f_hat.shape:
-        raise ValueError(f"the two log_emissions must have one shape, not {log_f.shape} and {log_f_hat.shape}")
+        raise ValueError(
+            f"the two log_emissions must have one shape, not {log_f.shape} and {log_f_hat.shape}"
+        )
     if (delta := Q.min()) <= 0:
         raise ValueError("the bounds need every true transition to be positive, but one is zero")
     # Against the flow between states, so that a sticky chain does not make every law look stationary.
     if np.abs(law @ Q - law).max() > TOLERANCE * (1 - Q.diagonal().min()) + 2e-7:
-        raise ValueError("the bounds need a true initial law that is stationary for the true transition matrix")
+        raise ValueError(
+            "the bounds need a true initial law that is stationary for the true transition matrix"
+        )
     top = log_f.max(1, keepdims=True)
     if np.isinf(top).any():
         raise ValueError(f"step {np.isinf(top).argmax()} is impossible in every state of the true model")
     log_f, log_f_hat = log_f - top, log_f_hat - top
     with np.errstate(divide="ignore", invalid="ignore"):
         differences = np.maximum(log_f, log_f_hat) + np.log(-np.expm1(-np.abs(log_f - log_f_hat)))
-    log_errors = np.where(log_f == log_f_hat, -np.inf, differences).max(1) - np.log((np.exp(log_f) @ Q.T).min(1))
+    log_errors = np.where(log_f == log_f_hat, -np.inf, differences).max(1) - np.log(
+        (np.exp(log_f) @ Q.T).min(1)
+    )
     initial = np.exp(np.arange(len(log_f)) * _log_rho(delta)) * np.linalg.norm(law - law_hat) / delta
     transition = float(np.linalg.norm(Q - Q_hat) / delta)
     return _Terms(delta, Q_hat.min(), 4 * (1 - delta) / delta, initial, transition, log_errors)
@@ -104,7 +110,9 @@ def _read(triple: Triple, what: str) -> tuple[np.ndarray, np.ndarray, np.ndarray
         )
     rows = np.vstack([law, Q])
     if not ((rows >= 0).all() and (np.abs(rows.sum(1) - 1) <= TOLERANCE).all()):
-        raise ValueError(f"the {what} initial law and rows of transitions must be non-negative and sum to one")
+        raise ValueError(
+            f"the {what} initial law and rows of transitions must be non-negative and sum to one"
+        )
     if not (log_f < np.inf).all():
         raise ValueError(f"the {what} log_emissions hold NaN or +inf: use 0 for a missing observation")
     return law, Q, log_f

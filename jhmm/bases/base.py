@@ -28,7 +28,7 @@ class Basis(abc.ABC):
 
     A basis is `atoms @ mix`. The atoms are plain functions of order one on the unit box, of which only
     `width` are not zero at any point; the constant matrix `mix` makes them orthonormal in the units of y.
-    Moments are summed over atoms, so their cost follows `width` and their precision does not follow the units.
+    Moments are summed over atoms, so their cost follows `width` and the units cost no precision.
     """
 
     size: int
@@ -43,7 +43,7 @@ class Basis(abc.ABC):
 
     @abc.abstractmethod
     def atoms(self, u: Array) -> tuple[Array, Array]:
-        """Which atoms are not zero at the points `u (n, D)` of the unit box, and their values: `(n, width)`."""
+        """Which atoms are not zero at `u (n, D)` in the unit box, and their values: both `(n, width)`."""
 
     @property
     @abc.abstractmethod

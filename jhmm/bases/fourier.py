@@ -29,7 +29,8 @@ class Waves(Line):
     def atoms(self, u: Array) -> tuple[Array, Array]:
         xp, order = namespace(u), np.arange(self.size, dtype=np.int32)[None]
         frequency, delay = (part.astype(u.dtype) for part in self.waves(order))
-        values = xp.cos(np.pi * (frequency * u - delay))
+        turns = (frequency * u - delay) / 2
+        values = xp.cos(2 * np.pi * (turns - xp.round(turns)))  # a small angle is several times quicker
         return xp.broadcast_to(order, values.shape), values
 
     @property
@@ -42,7 +43,7 @@ class Waves(Line):
 
 
 class Cosine(Waves):
-    """1, √2 cos(πy), √2 cos(2πy), ... on [0, 1], rescaled to `[low, high]`: `size` functions."""
+    """1, √2 cos(πy), √2 cos(2πy), ... on [0, 1], moved to `[low, high]`: `size` functions."""
 
     def waves(self, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return order, np.zeros_like(order)
@@ -53,7 +54,7 @@ class Cosine(Waves):
 
 
 class Trigonometric(Waves):
-    """1, √2 cos(2πy), √2 sin(2πy), √2 cos(4πy), ... on [0, 1], rescaled to `[low, high]`: `size` functions."""
+    """1, √2 cos(2πy), √2 sin(2πy), √2 cos(4πy), ... on [0, 1], moved to `[low, high]`: `size` functions."""
 
     def waves(self, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (order + 1) // 2 * 2, ((order > 0) & (order % 2 == 0)) / 2

@@ -52,11 +52,11 @@ class Wavelet(Line):
         """The discrete wavelet transform."""
         smooth = _filter(self.name)
         rough = smooth[::-1] * (-1) ** np.arange(len(smooth))
-        scaling, wavelets = np.eye(self.size), []
+        scaling, wavelets = np.eye(self.size), np.empty((self.size, 0))
         while (size := scaling.shape[1]) > 1:
             taps = scaling[:, (np.arange(0, size, 2)[:, None] + np.arange(len(smooth))) % size]
-            scaling, wavelets = taps @ smooth, [taps @ rough, *wavelets]
-        return np.hstack([scaling, *wavelets]) * np.sqrt(self.size / self.length)
+            scaling, wavelets = taps @ smooth, np.hstack([taps @ rough, wavelets])
+        return np.hstack([scaling, wavelets]) * np.sqrt(self.size / self.length)
 
     @property
     def one(self) -> np.ndarray:
@@ -72,7 +72,9 @@ class Wavelet(Line):
 @functools.cache
 def _filter(name: str) -> np.ndarray:
     """The h in φ(x) = √2 Σₙ h[n] φ(2x - n)."""
-    return np.sqrt([0.5, 0.5]) if name == "haar" else np.array(require("pywt", "wavelets").Wavelet(name).rec_lo)
+    return (
+        np.sqrt([0.5, 0.5]) if name == "haar" else np.array(require("pywt", "wavelets").Wavelet(name).rec_lo)
+    )
 
 
 @functools.cache

@@ -73,10 +73,14 @@ def eigenvectors(matrix: Array) -> tuple[Array, Array]:
     A complex pair gives two real vectors that span the same plane, and a gap of zero.
     """
     xp = namespace(matrix)
+    values: Array
+    vectors: Array
     if xp is np:
         values, vectors = np.linalg.eig(matrix)
     else:
-        values, vectors = jax.lax.linalg.eig(matrix, compute_left_eigenvectors=False, enable_eigvec_derivs=True)
+        values, vectors = jax.lax.linalg.eig(
+            matrix, compute_left_eigenvectors=False, enable_eigvec_derivs=True
+        )
     vectors = vectors.real + vectors.imag
     return vectors / xp.linalg.norm(vectors, axis=0, keepdims=True), smallest_gap(values.real)
 
@@ -150,4 +154,6 @@ def stable(pairs: Pairs, project: Project, draws: Array, one: Array) -> Solution
     reduced = dot(axes * scales, R)
     mass = dot(one, V, reduced)[None]
     reduced = reduced / xp.where(xp.abs(mass) > 1e-6, mass, 1e-6)
-    return Solution(dot(V, reduced), transition_from(reduced, small), xp.where(variances[0] > 0, gaps.max(), 0))
+    return Solution(
+        dot(V, reduced), transition_from(reduced, small), xp.where(variances[0] > 0, gaps.max(), 0)
+    )

@@ -50,7 +50,7 @@ def choose_basis(observations: Observations, num_states: int) -> tuple[Basis, Pa
     candidates = {}
     for count in np.unique(np.geomspace(2, bins, 24).round().astype(int)):
         kept = [np.unique(np.linspace(0, len(edges) - 1, count + 1).round().astype(int)) for edges in fine]
-        merges = [np.repeat(np.eye(len(index) - 1), np.diff(index), axis=0) for index in kept]
+        merges: list[Array] = [np.repeat(np.eye(len(index) - 1), np.diff(index), axis=0) for index in kept]
         basis = _histogram([edges[index] for edges, index in zip(fine, kept, strict=True)])
         if basis.size >= 2 * num_states or count == bins:
             candidates[basis.size] = basis, pairs.of(functools.reduce(np.kron, merges))
@@ -79,7 +79,7 @@ def _histogram(edges: list[np.ndarray]) -> Basis:
 
 
 def _edges(observations: Observations, channel: int, bins: int) -> np.ndarray:
-    """Edges at quantiles that crowd toward the tails. Each falls between two values, so ties stay together."""
+    """Edges at quantiles that crowd toward the tails, each between two values so that ties stay together."""
     data = observations.data
     columns = [part[..., channel].reshape(-1) for part in (data if observations.form == "list" else [data])]
     low = float(np.fmin.reduce([np.fmin.reduce(column) for column in columns]))

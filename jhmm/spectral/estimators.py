@@ -81,7 +81,9 @@ def _from_data(observations: Any, K: int, basis: Basis | None) -> tuple[Basis, P
     """Two passes: one for the pairs, and one for the third moment of a few features."""
     if basis is None:
         if is_traced(observations.data):
-            raise TypeError("a basis cannot be chosen from traced data: under jit, vmap or grad, give `basis`")
+            raise TypeError(
+                "a basis cannot be chosen from traced data: under jit, vmap or grad, give `basis`"
+            )
         observations = observations.host()
         basis, pairs = choice.choose_basis(observations, K)
     else:

@@ -51,11 +51,11 @@ _REASONS = (
     "y holds no three consecutive steps without a gap, or it has a value outside the basis's range",
     "there are too few points: {count:.0f} windows of three steps",
     "consecutive steps look like independent draws: the second singular value of N, {second:.2g}, is within "
-    "the noise, {noise:.2g}. Either there is one state, or the chain has no memory, or there are too few points",
-    "N has rank {rank}: its singular value number {K}, {last:.2g}, is within the noise, {noise:.2g}. Either there "
+    "the noise, {noise:.2g}. There is one state, or the chain has no memory, or there are too few points",
+    "N has rank {rank}: its singular value number {K}, {last:.2g}, is within the noise, {noise:.2g}. There "
     "are fewer states, or Q is rank-deficient, or the densities are too alike for so few points",
     'Algorithm 1 rests on P, whose rank is lost in the noise: use method="stable"',
-    "the eigenvalues that tell the states apart are complex or equal: the moments are too noisy, or not an HMM's",
+    "the eigenvalues that tell states apart are complex or equal: the moments are too noisy, or not an HMM's",
     "one state is never visited under the estimated transitions: the moments are too noisy",
 )
 
@@ -124,21 +124,28 @@ class Estimate:
         if is_traced(self):
             raise TypeError("to_model works on the host: call it outside jit, vmap and grad")
         if np.ndim(self.transition) != 2:
-            raise ValueError("this is a batch of estimates: pick one with jax.tree.map(lambda a: a[i], estimate)")
+            raise ValueError(
+                "this is a batch of estimates: pick one with jax.tree.map(lambda a: a[i], estimate)"
+            )
         K, count = len(self.transition), max(float(self.count), 1)
         transition = np.maximum(np.asarray(self.transition, float), min(0.1 / np.sqrt(count), 0.5 / K))
         transition /= transition.sum(1, keepdims=True)
         law = stationary(transition)
 
         points, volumes = _grid(self.basis)
-        mass = np.maximum(self.basis.expand(points, np.asarray(self.coefficients, float)), 0) * volumes[:, None]
+        mass = (
+            np.maximum(self.basis.expand(points, np.asarray(self.coefficients, float)), 0) * volumes[:, None]
+        )
         mass = np.where(mass.sum(0) > 0, mass, 1 / len(mass))
-        # A state's density is as precise as if this many of its draws had been seen directly.
-        draws = np.clip(count * law * float(self.singular_values[K - 1]) ** 2, 20, 1e6)
+        # Four neighbours, each correlated with a step by at least the K-th singular value, reveal its state.
+        # So a density is about as precise as if this many of its draws had been seen directly.
+        draws = np.clip(count * law * min(4 * float(self.singular_values[K - 1]) ** 2, 1), 20, 1e6)
         points = points.reshape(len(points), -1)
         origin = choose_origin(points)
         offsets = np.broadcast_to(origin or 0.0, points.shape[1])
-        ranges = [(f.low - offset, f.high - offset) for f, offset in zip(self.basis.factors, offsets, strict=True)]
+        ranges = [
+            (f.low - offset, f.high - offset) for f, offset in zip(self.basis.factors, offsets, strict=True)
+        ]
         channels = ranges if self.bounded else "real"
         emissions = from_weights(points - offsets, mass / mass.sum(0) * draws, channels=channels)
         return HMM(law, transition, emissions, names=self.names, origin=origin)

@@ -14,9 +14,9 @@ from jhmm.bases.arrays import Array, dot, namespace, outer_index, outer_rows
 from jhmm.bases.base import Basis
 from jhmm.observations import Observations, is_traced
 
-CHUNK_NUMBERS = 2**21  # the size of a chunk's largest array
+CHUNK_NUMBERS = 2**18  # the size of a chunk's largest array
 MAX_CHUNK = 2**16
-SCATTER_COST = 24  # how many multiplications of a matrix product one scattered addition is worth
+SCATTER_COST = 160  # how many multiplications of a matrix product one scattered addition is worth
 
 
 class Sums(NamedTuple):
@@ -83,10 +83,11 @@ def _scattered(basis: Basis, order: int) -> bool:
 
 def _chunk_size(basis: Basis, orders: tuple[int, ...], W: Array) -> int:
     if W is not None:
-        numbers = W.shape[1] * max(W.shape[1], basis.width)
+        numbers = W.shape[1] * basis.width if basis.width < basis.size else basis.size
     else:
-        numbers = max(basis.width**n if _scattered(basis, n) else basis.size ** (n - 1) for n in orders)
-    return int(np.clip(CHUNK_NUMBERS // numbers, 256, MAX_CHUNK))
+        numbers = max(basis.width**n if _scattered(basis, n) else basis.size for n in orders)
+    sums = 0 if W is not None else basis.size ** max(orders)  # a chunk should outweigh adding up its result
+    return int(np.clip(CHUNK_NUMBERS // numbers, max(1024, sums // (8 * numbers)), MAX_CHUNK))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -95,7 +96,9 @@ def _chunk_sums(u: Array, wanted: Array, W: Array, basis: Basis, orders: tuple[i
     seen = jnp.isfinite(u).all(1)
     weight = (wanted & seen[:-2] & seen[1:-1] & seen[2:]).astype(u.dtype)[:, None]
     u = jnp.where(seen[:, None], u, 0)
-    index, values = basis.atoms(u)
+    # A branch is compiled apart. Otherwise XLA evaluates the atoms again for each product that uses them.
+    shapes = jax.eval_shape(basis.atoms, u)
+    index, values = jax.lax.cond(weight.any(), basis.atoms, lambda _: jax.tree.map(jnp.zeros_like, shapes), u)
     if W is not None:
         dense = basis.combine(u, W.astype(u.dtype))
     elif any(factor.local for factor in basis.factors):
@@ -109,9 +112,14 @@ def _chunk_sums(u: Array, wanted: Array, W: Array, basis: Basis, orders: tuple[i
         if W is None and _scattered(basis, len(lags)):
             places = functools.reduce(lambda a, b: outer_index(a, b, basis.size), [index[v] for v in views])
             terms = functools.reduce(outer_rows, [values[view] for view in views], weight)
-            return jnp.zeros(math.prod(shape), u.dtype).at[places].add(terms).reshape(shape)
-        left = functools.reduce(outer_rows, [dense[view] for view in views[:-1]], weight)
-        return dot(left.T, dense[views[-1]]).reshape(shape)
+            cells = jnp.zeros(math.prod(shape), u.dtype).at[places.astype(np.uint32)]
+            return cells.add(terms, mode="promise_in_bounds").reshape(shape)
+        first, *others = (dense[view] for view in views)
+        first = (first * weight).T
+        if len(others) < 2:
+            return dot(first, others[0]) if others else first.sum(1)
+        middle = others[0].T  # a slice of the tensor at a time, which never forms n M² products
+        return jax.lax.map(lambda row: dot(middle * row[None], others[1]), first)
 
     sums = Sums(weight.sum(), M=moment(0, 1, 2) if 3 in orders else None)
     return sums._replace(L=moment(0), G=moment(0, 0), N=moment(0, 1), P=moment(0, 2)) if 2 in orders else sums
@@ -177,7 +185,9 @@ def _sharding(y: Array) -> NamedSharding | None:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _on_devices(y: Array, W: Array, basis: Basis, orders: tuple[int, ...], sharding: Any) -> tuple[Total, Array]:
+def _on_devices(
+    y: Array, W: Array, basis: Basis, orders: tuple[int, ...], sharding: Any
+) -> tuple[Total, Array]:
     """The sums, and whether a value lay outside the range, in which case they are NaN."""
 
     def local(y: Array, W: Array) -> Total:
@@ -185,7 +195,7 @@ def _on_devices(y: Array, W: Array, basis: Basis, orders: tuple[int, ...], shard
         return jax.lax.psum(total, sharding.spec[0]) if sharding else total
 
     if sharding:
-        specs = {"in_specs": (sharding.spec, PartitionSpec()), "out_specs": PartitionSpec()}
+        specs: dict[str, Any] = {"in_specs": (sharding.spec, PartitionSpec()), "out_specs": PartitionSpec()}
         local = jax.shard_map(local, mesh=sharding.mesh, check_vma=False, **specs)
     total = local(y, W)
     return total, jnp.isnan(total.value.count)

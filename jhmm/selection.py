@@ -1,0 +1,165 @@
+"""Choosing the number of states by held-out likelihood."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jhmm.bases.base import check_count
+from jhmm.emissions import Learned
+from jhmm.fitting import Fit, fit
+from jhmm.fitting.data import Data, Part, Span
+from jhmm.observations import Observations
+from jhmm.spectral.start import spectral_rank
+
+BLOCKS = 60  # about how many stretches the data is cut into
+SHORTEST = 10
+STANDARD_ERRORS = 2.0
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Selection:
+    """What `select_states` found; print it for a table. Each dict is keyed by the number of states.
+
+    Attributes:
+        best: the fewest states that no larger candidate beats in `held_out` by both two standard errors and
+            log(steps) for each further state.
+        fits: the fits to all of y.
+        held_out: the log-likelihood of all blocks, each under a model fitted without it.
+        standard_errors: of the difference between each `held_out` and the highest.
+        spectral_rank: how many states the moments of two consecutive steps show above their noise.
+    """
+
+    best: int
+    fits: dict[int, Fit]
+    held_out: dict[int, float]
+    standard_errors: dict[int, float]
+    spectral_rank: int
+
+    @property
+    def bic(self) -> dict[int, float]:
+        return {size: result.bic for size, result in self.fits.items()}
+
+    def __repr__(self) -> str:
+        top, lines = (
+            max(self.held_out.values()),
+            [f"states{'held-out':>14}{'behind':>11}{'s.e.':>9}{'BIC':>14}"],
+        )
+        for size, score in self.held_out.items():
+            figures = (
+                f"{score:>14.1f}{top - score:>11.1f}{self.standard_errors[size]:>9.1f}{self.bic[size]:>14.1f}"
+            )
+            lines.append(f"{size:>6}{figures}{'   best' * (size == self.best)}")
+        by_bic = min(self.fits, key=self.bic.__getitem__)
+        lines.append(f"best: {self.best}. BIC picks {by_bic}, and the spectral rank is {self.spectral_rank}.")
+        if len(self.fits) > 1 and self.best == max(self.fits):
+            lines.append("The best is the largest candidate: more states may do better.")
+        return "\n".join(lines)
+
+
+def select_states(
+    y: Any,
+    candidates: Iterable[int],
+    *,
+    seed: int = 0,
+    folds: int = 3,
+    states: Any = None,
+    covariates: Any = None,
+    **options: Any,
+) -> Selection:
+    """Choose among `candidates` numbers of states, by cross-validation over blocks of consecutive steps.
+
+    The blocks are dealt into `folds`. Each fold in turn is hidden, a model is fitted from scratch to the
+    rest, and the hidden blocks are scored. With the fit to all of y, each candidate takes `folds + 1` fits.
+    `states`, `covariates` and any other option are those of `jhmm.fit`.
+    """
+    sizes = _check_candidates(candidates)
+    check_count("folds", folds, least=2)
+    check_count("seed", seed, least=0)
+    whole = Data.read(y, states, covariates).in_memory().first
+    blocks = _blocks(whole)
+
+    def fit_to(part: Part, size: int) -> Fit:
+        return fit(part.y, size, states=part.known, covariates=part.covariates, seed=seed, **options)
+
+    fits = {sizes[0]: fit_to(whole, sizes[0])}  # first, so that bad input gets the message of `fit`
+    if len(blocks) < 2 * folds or fits[sizes[0]].steps < 4 * sizes[-1]:
+        raise ValueError(f"y has {fits[sizes[0]].steps} observed steps: too few to hold any out")
+    fits |= {size: fit_to(whole, size) for size in sizes[1:]}
+
+    turns = np.tile(np.arange(folds), (-(-len(blocks) // folds), 1))
+    turns = np.random.default_rng(seed).permuted(turns, axis=1).ravel()[: len(blocks)]
+    kept, scores = _indispensable(whole.y.rows, fits[sizes[0]]), np.zeros((len(sizes), len(blocks)))
+    for fold in range(folds):
+        spans = [block for block, turn in zip(blocks, turns, strict=True) if turn == fold]
+        hidden = _covered(whole.y, spans) & ~kept
+        training = Part(_blank(whole.y, hidden, np.nan), _blank(whole.known, hidden, -1), whole.covariates)
+        test = dataclasses.replace(whole, y=_blank(whole.y, ~hidden, np.nan)).cut(spans)
+        for row, size in enumerate(sizes):
+            trained = fit_to(training, size)
+            model = dataclasses.replace(trained.model, initial=trained.shares)  # a block starts anywhere
+            scores[row, turns == fold] = model.log_likelihood(test.y, covariates=test.covariates)
+
+    totals = scores.sum(1)
+    errors = np.sqrt(len(blocks)) * (scores[:, None] - scores[None]).std(-1, ddof=1)
+    # Chance alone passes two standard errors now and then, however much data there is; log n grows with it.
+    price = np.log(fits[sizes[0]].steps) * -np.subtract.outer(sizes, sizes)
+    beaten = np.triu(totals[None] - totals[:, None] > np.maximum(STANDARD_ERRORS * errors, price)).any(1)
+    return Selection(
+        sizes[int(beaten.argmin())],
+        fits,
+        dict(zip(sizes, totals.tolist(), strict=True)),
+        dict(zip(sizes, errors[totals.argmax()].tolist(), strict=True)),
+        spectral_rank(whole.y.sequences, sizes[-1]),
+    )
+
+
+def _check_candidates(candidates: Any) -> list[int]:
+    if not isinstance(candidates, Iterable):
+        raise TypeError(f"candidates must list numbers of states, such as range(1, 6), not {candidates!r}")
+    sizes = [size.item() if hasattr(size, "item") else size for size in candidates]
+    if not sizes:
+        raise ValueError("candidates is empty: list numbers of states, such as range(1, 6)")
+    for size in sizes:
+        check_count("each of the candidates", size)
+    return sorted(set(sizes))
+
+
+def _blocks(part: Part) -> list[Span]:
+    """Stretches of about equal length that hold a value. Sequences shorter than that stay whole."""
+    length = max(SHORTEST, -(-int(part.y.lengths.sum()) // BLOCKS))
+    return [
+        span for span in part.windows(length) if not np.isnan(part.y.data[span[0]][slice(*span[1:])]).all()
+    ]
+
+
+def _covered(y: Observations, spans: list[Span]) -> np.ndarray:
+    """Which of `y.rows` lie in the spans."""
+    offsets, covered = np.cumsum(y.lengths) - y.lengths, np.zeros(len(y.rows), bool)
+    for sequence, start, stop in spans:
+        covered[offsets[sequence] + start : offsets[sequence] + stop] = True
+    return covered
+
+
+def _indispensable(rows: np.ndarray, fitted: Fit) -> np.ndarray:
+    """Rows that are never hidden, so that every fold trains on each channel's range and categories."""
+    kept, emissions = np.zeros(len(rows), bool), fitted.model.emissions
+    kept[np.nanargmin(rows, axis=0)] = kept[np.nanargmax(rows, axis=0)] = True
+    for channel, kind in enumerate(emissions.channels.kinds if isinstance(emissions, Learned) else ()):
+        if kind == "categorical":
+            kept[np.unique(rows[:, channel], return_index=True)[1]] = True
+    return kept
+
+
+def _blank(values: Observations | None, hidden: np.ndarray, blank: float) -> Any:
+    """`values` with the `hidden` rows blanked. The shapes stay, so nothing is compiled again."""
+    if values is None:
+        return None
+    rows = np.where(hidden[:, None], blank, values.rows)
+    data = (
+        np.split(rows, np.cumsum(values.lengths)[:-1])
+        if values.form == "list"
+        else rows.reshape(values.data.shape)
+    )
+    return dataclasses.replace(values, data=data)
