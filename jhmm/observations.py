@@ -14,6 +14,9 @@ import numpy as np
 Names = tuple[str, ...] | None
 Origin = tuple[float, ...] | None
 
+LARGE_BATCH = 2**18
+"""A `(B, T, D)` array with this many steps keeps its own shape, and is not copied to be padded."""
+
 
 class Batch(NamedTuple):
     """Padded sequences `(B, T, D)` and their lengths `(B,)`. Rows that only fill up B have length 0."""
@@ -97,7 +100,7 @@ class Observations:
     @functools.cached_property
     def groups(self) -> list[Group]:
         """Sequences of like length together, so that a long one does not pad the rest."""
-        if self.on_device:
+        if self.on_device or (self.form == "batch" and len(self) > 1 and self.lengths.sum() >= LARGE_BATCH):
             return [Group(np.arange(len(self)), *self.data.shape[:2])]
         groups, rest = [], np.argsort(-self.lengths, kind="stable")
         while len(rest):
@@ -120,9 +123,11 @@ class Observations:
         size = len(group.members)
         lengths = np.zeros(group.size, np.int32)
         lengths[:size] = self.lengths[group.members]
+        if self.form != "list" and self.data.shape[:2] == (group.size, group.steps):
+            return Batch(shift(self.data, origin, dtype), lengths)
         values = np.full((group.size, group.steps, self.num_channels), fill, dtype)
         if self.form != "list":
-            values[:size, : lengths[0]] = shift(self.data, origin, dtype)
+            values[:size, : lengths[0]] = self.data if origin is None else self.data - np.asarray(origin)
             return Batch(values, lengths)
         members = [shift(self.data[member], origin, dtype) for member in group.members]
         if is_traced(members):
@@ -260,11 +265,12 @@ def join_steps(blocks: jax.Array, length: int) -> jax.Array:
 
 
 def round_length(length: int) -> int:
-    """The padded length: one of six sizes a decade, each a little above a round number."""
-    larger = (
-        size * 10**power for power in itertools.count() for size in (2560, 3840, 5760, 8640, 12800, 17600)
-    )
-    return next(size for size in itertools.chain((16, 128, 384, 640, 1280), larger) if size >= length)
+    """The padded length: one of a few sizes, each a little above a round number, and closer when long."""
+    short = (16, 128, 384, 640, 1280)
+    medium = (size * scale for scale in (1, 10) for size in (2560, 3840, 5760, 8640, 12800, 17600))
+    sizes = (2080, 2560, 3200, 4160, 5280, 6400, 8320, 10560, 12800, 16640)
+    long = (size * 10**power for power in itertools.count(2) for size in sizes)
+    return next(size for size in itertools.chain(short, medium, long) if size >= length)
 
 
 def round_count(count: int) -> int:

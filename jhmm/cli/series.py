@@ -14,6 +14,7 @@ from jhmm.observations import Observations
 LABELS = {"state", "label", "sequence", "id"}
 DATES = {"date", "datetime", "timestamp", "year", "month", "day"}
 CLOCKS = {"time", "t", "index", "row", "step", "frame", "week", "hour", "minute", "second", "unnamed: 0"}
+WITH_UNIT = re.compile(r"-?[$€£] ?[-\d.,]+|[-+]?\d+([.,]\d+ ?| |(?=%))[^\d\s]+")
 COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{4}|\d{6})?")
 
 
@@ -125,6 +126,9 @@ class Series:
         if name in DATES or all(COMPACT_DATE.fullmatch(cell) for cell in sample):
             return "dates"
         if 2 * sum(map(is_text, sample)) > len(sample):
+            if all(WITH_UNIT.fullmatch(cell) for cell in sample):
+                where = self.table.where(self.table.columns[column].index(sample[0]), column)
+                raise ValueError(f"{where}: {sample[0]!r} has a unit: remove it, or choose with --columns")
             return "dates" if re.match(r"\d+[-/.:]\w+[-/.:]\d", sample[0]) else "text"
         values = self.values(column)
         steps = np.diff(values[~np.isnan(values)])

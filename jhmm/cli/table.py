@@ -12,6 +12,8 @@ from jhmm.cli.numbers import is_missing, is_number, is_text
 
 SAMPLE = 500
 TOTALS = re.compile(r"(grand )?(totals?|sum|mean|average)\b", re.IGNORECASE)
+NOT_A_NAME = re.compile(r"^\W*$|^#.*[!?]$|^[\[(].*[])]$|(^|\s)\W?\d+\W\d")
+"""Units, spreadsheet errors and spoilt numbers, which must not be taken for the header."""
 
 
 class Row(NamedTuple):
@@ -47,7 +49,7 @@ class Table:
 def read_table(path: Path, blank_lines: str | None = None) -> Table:
     """Read a UTF-8 file. `blank_lines` is "gap" or "skip", and settles what an empty row means."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = re.sub(r"(?m)^ +$", "", path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text (byte {error.start}): save it as CSV UTF-8") from None
     try:
@@ -103,7 +105,7 @@ def _header(rows: list[Row]) -> tuple[Row | None, list[Row]]:
         return len(cells) == len(numeric) and any(map(is_number, cells)) and not any(map(is_text, cells))
 
     def words(row: Row) -> tuple[int, int]:
-        return sum(map(is_text, row.cells)), row.line
+        return sum(is_text(cell) and not NOT_A_NAME.search(cell) for cell in row.cells), row.line
 
     start = next((i for i, row in enumerate(sample) if is_data(row)), 1)
     for i, row in enumerate(sample[start + 1 : start + 4], start + 1):  # a title line such as "Year,2024"

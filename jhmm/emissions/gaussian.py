@@ -14,6 +14,7 @@ from jhmm.emissions.base import Emissions, assemble, pytree
 from jhmm.observations import is_traced, join_steps, split_steps
 
 HALF_LOG_TAU = float(np.log(2 * np.pi) / 2)
+UNROLLED = 32
 
 
 class Sums(NamedTuple):
@@ -77,9 +78,23 @@ class Gaussian(Emissions):
         return self.mean.shape[-1]
 
     def log_density(self, y: Array) -> Array:
-        z, seen, scale, factor = self._standardise(y)
-        jacobian = jnp.where(seen[..., None, :], _like(jnp.log(scale), z), 0).sum(axis=-1)
-        return log_normal(z, seen, factor) - jacobian
+        def complete(y: Array) -> Array:
+            # A channel at a time, so that no (..., K, D) array is ever stored.
+            scores = [self._standardise(y, slice(d, d + 1))[0][..., 0] for d in range(self.num_channels)]
+            total = _log_complete(scores, self._standardise(y)[3])
+            return jnp.where(jnp.isnan(y[..., :1]), 0, total - _like(jnp.log(self.scale).sum(axis=1), total))
+
+        def partial(y: Array) -> Array:
+            z, seen, scale, factor = self._standardise(y)
+            jacobian = jnp.where(seen[..., None, :], _like(jnp.log(scale), z), 0).sum(axis=-1)
+            return _log_partial(z, seen, factor) - jacobian
+
+        y = jnp.asarray(y)
+        return (
+            complete(y)
+            if self.num_channels == 1
+            else lax.cond(_any_partial(jnp.isnan(y)), partial, complete, y)
+        )
 
     def sample(self, key: Array, states: Array) -> Array:
         mean, factor = jnp.asarray(self.mean), jnp.asarray(self.factor)
@@ -125,19 +140,16 @@ class Gaussian(Emissions):
 
         return {"mean": jnp.zeros(self.mean.shape), "factor": jnp.zeros(self.factor.shape)}, rebuild
 
-    def _standardise(self, y: Array) -> tuple[Array, Array, Array, Array]:
+    def _standardise(self, y: Array, channels: slice = slice(None)) -> tuple[Array, Array, Array, Array]:
         """Scores `(..., K, D)`, 0 where missing; what is seen; the scales; the correlations' factors."""
-        y = jnp.asarray(y)
-        seen, scale = ~jnp.isnan(y), self.scale
-        centred = jnp.where(seen, y, 0)[..., None, :] - _like(self.mean, y[..., None])
+        y, scale = jnp.asarray(y)[..., channels], self.scale[:, channels]
+        seen = ~jnp.isnan(y)
+        centred = jnp.where(seen, y, 0)[..., None, :] - _like(self.mean[:, channels], y[..., None])
         # Dividing by a constant first keeps 1 / scale^2 out of the gradient.
         unit = 1 / lax.stop_gradient(scale)
-        z = (
-            jnp.where(seen[..., None, :], centred, 0)
-            * _like(unit, centred)
-            * _like(1 / (scale * unit), centred)
-        )
-        return z, seen, scale, self.factor * unit[..., None] / (scale * unit)[..., None]
+        one = 1 / (scale * unit)
+        z = jnp.where(seen[..., None, :], centred, 0) * _like(unit, centred) * _like(one, centred)
+        return z, seen, scale, self.factor[:, channels] * unit[..., None] * one[..., None]
 
 
 def log_normal(z: Array, seen: Array, factor: Array) -> Array:
@@ -145,27 +157,33 @@ def log_normal(z: Array, seen: Array, factor: Array) -> Array:
 
     `z` is `(..., K, D)` and 0 where unseen, `seen` is `(..., D)` and `factor` is `(K, D, D)`.
     """
-    size = z.shape[-1]
 
-    def complete(z: Array, seen: Array) -> Array:
-        inverse = _invert(factor)
-        if size <= 4:
-            white = [
-                sum(_like(inverse[:, i, j], z[..., 0]) * z[..., j] for j in range(i + 1)) for i in range(size)
-            ]
-            square = sum(x * x for x in white)
-        else:
-            square = jnp.square(jnp.einsum("kij,...kj->...ki", inverse, z, precision="highest")).sum(axis=-1)
-        constant = jnp.log(jnp.diagonal(factor, axis1=1, axis2=2)).sum(axis=1) + size * HALF_LOG_TAU
-        return jnp.where(seen[..., :1], -square / 2 - _like(constant, z[..., 0]), 0)
+    def complete(z: Array, seen: Array, factor: Array) -> Array:
+        return jnp.where(seen[..., :1], _log_complete(list(jnp.unstack(z, axis=-1)), factor), 0)
 
-    def partial(z: Array, seen: Array) -> Array:
-        parts = lax.map(
-            jax.checkpoint(lambda block: _condition(block[0], block[1], factor)[0]), _blocks(z, seen)
-        )
-        return join_steps(parts, seen.shape[-2] if seen.ndim > 1 else 1).reshape(z.shape[:-1])
+    if z.shape[-1] == 1:
+        return complete(z, seen, factor)
+    return lax.cond(_any_partial(seen), _log_partial, complete, z, seen, factor)
 
-    return complete(z, seen) if size == 1 else lax.cond(_any_partial(seen), partial, complete, z, seen)
+
+def _log_complete(scores: list[Array], factor: Array) -> Array:
+    """The log density of D scores `(..., K)`. Written out term by term, the products fuse into one loop."""
+    inverse, size = _invert(factor), len(scores)
+    if size <= UNROLLED:
+        white = [
+            sum(_like(inverse[:, i, j], z) * z for j, z in enumerate(scores[: i + 1])) for i in range(size)
+        ]
+        square = sum(x * x for x in white)
+    else:
+        white = jnp.einsum("kij,j...k->i...k", inverse, jnp.stack(scores), precision="highest")
+        square = jnp.square(white).sum(axis=0)
+    constant = jnp.log(jnp.diagonal(factor, axis1=1, axis2=2)).sum(axis=1) + size * HALF_LOG_TAU
+    return -square / 2 - _like(constant, scores[0])
+
+
+def _log_partial(z: Array, seen: Array, factor: Array) -> Array:
+    parts = lax.map(jax.checkpoint(lambda block: _condition(block[0], block[1], factor)[0]), _blocks(z, seen))
+    return join_steps(parts, seen.shape[-2] if seen.ndim > 1 else 1).reshape(z.shape[:-1])
 
 
 def normal_sums(z: Array, seen: Array, factor: Array, weights: Array) -> Sums:
