@@ -120,9 +120,7 @@ def to_problem(
     transition = jnp.expand_dims(transition, range(4 - transition.ndim)).astype(dtype)
     if transition.shape[1] == 0:
         transition = jnp.full((1, 1, size, size), 1 / size, dtype)
-    if lengths is None:
-        lengths = jnp.full(batch, length, jnp.int32)
-    else:
+    if lengths is not None:
         lengths = lengths.reshape(batch).astype(jnp.int32)
         if transition.shape[1] > 1:
             reach = lengths if len(transition) > 1 else lengths.max(keepdims=True)

@@ -20,7 +20,7 @@ def batched(function: Callable[[Problem], Any]) -> Callable[[Problem], Any]:
 
     @wrapped.def_vmap
     def rule(size: int, mapped: list[Problem], problem: Problem) -> tuple[Any, Any]:
-        batch = problem.lengths.shape[-1]
+        batch = problem.initial.shape[-2]
 
         def merge(x: Array, is_mapped: bool) -> Array:
             x = x if is_mapped else x[None]
@@ -51,7 +51,7 @@ def sharded(function: Callable[[Problem], Any]) -> Callable[[Problem], Any]:
 
     def wrapped(problem: Problem) -> Any:
         sharding = jax.typeof(problem.log_emissions).sharding
-        mesh, batch = sharding.mesh, len(problem.lengths)
+        mesh, batch = sharding.mesh, len(problem.initial)
         named = sharding.spec[0] if isinstance(sharding.spec[0], tuple) else (sharding.spec[0],)
         axes: tuple[str, ...] = ()
         for name, kind in zip(mesh.axis_names, mesh.axis_types or (), strict=False):

@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jhmm.inference import schedule
 from jhmm.inference.batching import batched, everywhere, sharded
 from jhmm.inference.extended import Differentiable, Extended
-from jhmm.inference.passes import Answer, answer
+from jhmm.inference.passes import ONE_WAY, Answer, answer
 from jhmm.inference.semirings import MaxPlus, Scaled, smallest_scaled
 from jhmm.inference.tiles import Problem
 
@@ -23,10 +23,11 @@ class Request:
     query: str
     dense: bool | None  # whether scaled probabilities are exact, or None to look at run time
     schedule: str | None
+    best: bool = False  # the best path alone, not the sum over all
 
 
 def solve(request: Request, problem: Problem) -> Answer:
-    if request.query == "path":
+    if request.best or request.query == "path":
         return sharded(batched(partial(_evaluate, request)))(lax.stop_gradient(problem))
     return sharded(partial(_solve, request))(problem)
 
@@ -43,28 +44,22 @@ def _on_platform(request: Request, function: Callable[[str], Any]) -> Any:
 
 
 def _evaluate(request: Request, problem: Problem) -> Answer:
-    shape = problem.log_emissions.shape
-
-    def run(ring: Any) -> Answer:
-        return _on_platform(
-            request, lambda name: answer(request.query, problem, schedule.plan(name, *shape), ring)
+    def run(dense: bool) -> Answer:
+        ring = MaxPlus() if request.best else Scaled() if dense else Extended()
+        plan = partial(
+            schedule.plan, shape=problem.log_emissions.shape, forgets=dense, one_way=request.query in ONE_WAY
         )
+        return _on_platform(request, lambda name: answer(request.query, problem, plan(name), ring))
 
-    if request.query == "path" and problem.keys is None:
-        result = run(MaxPlus())
-    elif request.dense is None:
-        result = lax.cond(_is_dense(problem.transition), lambda: run(Scaled()), lambda: run(Extended()))
+    if request.dense is None:
+        result = lax.cond(_is_dense(problem.transition), partial(run, True), partial(run, False))
     else:
-        result = run(Scaled() if request.dense else Extended())
+        result = run(request.dense)
     return _settle(request.query, problem, result)
 
 
 def _is_dense(probabilities: Array) -> Array:
     return (probabilities >= smallest_scaled(probabilities.dtype)).all()
-
-
-def _valid(problem: Problem) -> Array:
-    return jnp.arange(problem.log_emissions.shape[1])[None] < problem.lengths[:, None]
 
 
 def _rows(mask: Array, x: Array) -> Array:
@@ -74,16 +69,16 @@ def _rows(mask: Array, x: Array) -> Array:
 def _settle(query: str, problem: Problem, result: Answer) -> Answer:
     """Give impossible and spoilt sequences their stated results, and keep large gradients finite."""
     batch, length, _ = problem.log_emissions.shape
-    linked = _valid(problem)[:, 1:] if problem.transition.shape[1] > 1 else True
+    linked = problem.valid[:, 1:] if problem.varies else True
     sound = (problem.initial >= 0).all(1) & ~(~(problem.transition >= 0).all((2, 3)) & linked).any(1)
-    sound &= (problem.lengths >= 0) & (problem.lengths <= length) & (result.log_likelihood < jnp.inf)
+    sound &= (problem.ends >= 0) & (problem.ends <= length) & (result.log_likelihood < jnp.inf)
     log_likelihood = jnp.where(sound, result.log_likelihood, jnp.nan)
     failed = ~jnp.isfinite(log_likelihood)
     fill = jnp.where(sound & (query == "gradient"), 0, jnp.nan).astype(log_likelihood.dtype)
 
     def mark(steps: Array) -> Array:
         value = -1 if query == "path" else _rows(fill, steps)
-        return jnp.where(_rows(failed[:, None] & _valid(problem), steps), value, steps)
+        return jnp.where(_rows(failed[:, None] & problem.valid, steps), value, steps)
 
     def limit(x: Array) -> Array:
         ceiling = jnp.finfo(x.dtype).max / (16 * batch)  # leaves room to sum over the batch
@@ -102,7 +97,7 @@ def _solve_jvp(request: Request, primals: tuple[Problem], tangents: tuple[Proble
     names = ("initial", "transition", "log_emissions")
     moved = {name: x for name in names if not isinstance(x := getattr(change, name), SymbolicZero)}
     if "log_emissions" in moved:
-        counted = _valid(problem)[..., None] & (problem.log_emissions != -jnp.inf)
+        counted = problem.valid[..., None] & (problem.log_emissions != -jnp.inf)
         moved["log_emissions"] = jnp.where(counted, moved["log_emissions"], 0)
 
     gradient = _solve(replace(request, query="gradient"), problem)
@@ -118,11 +113,12 @@ def _solve_jvp(request: Request, primals: tuple[Problem], tangents: tuple[Proble
 
 def _tangent(request: Request, problem: Problem, log_likelihood: Array, moved: dict[str, Array]) -> Answer:
     """The tangent of everything but the log-likelihood, by differentiating the recursion itself."""
-    batch, length, size = problem.log_emissions.shape
-    problem = problem._replace(lengths=jnp.where(log_likelihood == -jnp.inf, 0, problem.lengths))
+    batch, length, _ = problem.log_emissions.shape
+    problem = problem._replace(lengths=jnp.where(log_likelihood == -jnp.inf, 0, problem.ends))
+    problem = problem._replace(log_emissions=jnp.where(problem.valid[..., None], problem.log_emissions, 0))
 
     def run(ring: Any, name: str, problem: Problem, moved: dict[str, Array]) -> Answer:
-        plan = schedule.plan(name, batch, length, size)
+        plan = schedule.plan(name, problem.log_emissions.shape)
         point = {name: getattr(problem, name) for name in moved}
         return jax.jvp(
             lambda x: answer(request.query, problem._replace(**x), plan, ring), (point,), (moved,)

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jhmm.inference.semirings import Semiring, add_up, largest
+from jhmm.inference.semirings import Semiring
 
 _LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -62,14 +62,16 @@ class Extended(Semiring):
         return Wide(jnp.where(zero, 0, jnp.exp(rest)), jnp.where(zero, -jnp.inf, exponent))
 
     def log(self, a: Wide) -> Array:
-        return jnp.log(a.mantissa) + a.exponent * math.log(2)
+        return jnp.log(jnp.where(a.mantissa == 0, 1, a.mantissa)) + a.exponent * math.log(2)
 
     def times(self, a: Wide, b: Wide) -> Wide:
         return Wide(a.mantissa * b.mantissa, a.exponent + b.exponent)
 
-    def sum(self, a: Wide, axis: int) -> Wide:
-        top = jnp.maximum(largest(a.exponent, axis), jnp.finfo(a.exponent.dtype).min)
-        return _tidy(add_up(a.mantissa * _power_of_two(a.exponent - top), axis), top)
+    def add(self, terms: list[Wide]) -> Wide:
+        top = reduce(jnp.maximum, (term.exponent for term in terms), jnp.finfo(terms[0].exponent.dtype).min)
+        return _tidy(
+            reduce(jnp.add, (term.mantissa * _power_of_two(term.exponent - top) for term in terms)), top
+        )
 
     def divide(self, a: Wide, b: Wide) -> Wide:
         zero = b.mantissa == 0
@@ -101,6 +103,7 @@ class Differentiable(Semiring):
     """
 
     base: Extended
+    unrolled = 2  # keeps the program small
 
     def lift(self, probability: Array) -> Jet:
         allowed = self.base.lift(probability)
@@ -110,16 +113,15 @@ class Differentiable(Semiring):
         return Jet(self.base.exp(logarithm), self.base.lift(jnp.zeros_like(logarithm)))
 
     def log(self, a: Jet) -> Array:
-        return self.base.log(lax.stop_gradient(a.allowed))
+        return self.base.log(a.allowed)
 
     def times(self, a: Jet, b: Jet) -> Jet:
         first = self.base.times(a.detour, lax.stop_gradient(b.allowed))
         second = self.base.times(lax.stop_gradient(a.allowed), b.detour)
-        both = self.base.sum(jax.tree.map(lambda x, y: jnp.stack([x, y]), first, second), 0)
-        return Jet(self.base.times(a.allowed, b.allowed), Wide(both.mantissa[0], both.exponent[0]))
+        return Jet(self.base.times(a.allowed, b.allowed), self.base.add([first, second]))
 
-    def sum(self, a: Jet, axis: int) -> Jet:
-        return Jet(self.base.sum(a.allowed, axis), self.base.sum(a.detour, axis))
+    def add(self, terms: list[Jet]) -> Jet:
+        return Jet(*(self.base.add(list(parts)) for parts in zip(*terms, strict=True)))
 
     def divide(self, a: Jet, b: Jet) -> Jet:
         # Only rescales a message: the detours of the divisor would cancel in every result.

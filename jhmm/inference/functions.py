@@ -130,6 +130,24 @@ def expectations(
     return Expectations(result.steps, result.log_likelihood, result.pairs)
 
 
+def log_messages(
+    initial: ArrayLike,
+    transition: ArrayLike,
+    log_emissions: ArrayLike,
+    *,
+    lengths: ArrayLike | None = None,
+    dense: bool = False,
+    best: bool = False,
+) -> tuple[Array, Array]:
+    """What `filter` gives, but with logarithms for probabilities, to carry a sequence on from.
+
+    With `best`, they are the scores of the best paths into each state, less their maximum, and the total
+    is that of the best path.
+    """
+    result = _ask("messages", initial, transition, log_emissions, lengths, dense, None, best=best)
+    return result.steps, result.log_likelihood
+
+
 def viterbi(
     initial: ArrayLike,
     transition: ArrayLike,
@@ -143,7 +161,7 @@ def viterbi(
 
     `states` is -1 in the padding, and throughout a sequence whose `log_prob` is not finite.
     """
-    result = _ask("path", initial, transition, log_emissions, lengths, dense, schedule)
+    result = _ask("path", initial, transition, log_emissions, lengths, dense, schedule, best=True)
     return Path(result.steps, result.log_likelihood)
 
 
@@ -172,13 +190,14 @@ def _ask(
     *,
     key: Array | None = None,
     summed: bool = False,
+    best: bool = False,
 ) -> Any:
     arrays = [arguments.as_array(x) for x in (initial, transition, log_emissions, lengths)]
     arguments.check_shapes(*arrays)
     arguments.check_schedule(schedule)
     known = arguments.check_values(*arrays)
     return _compiled(
-        Request(query, (dense or None) if known is None else known, schedule), summed, *arrays, key
+        Request(query, (dense or None) if known is None else known, schedule, best), summed, *arrays, key
     )
 
 

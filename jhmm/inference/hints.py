@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 
@@ -12,9 +13,20 @@ def apart(function: Callable, *arguments: Any) -> Any:
     return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
 
 
-def as_one_kernel(function: Callable, *arguments: Any) -> Any:
-    """Compile a loop as one kernel, not as one for each operation in its body.
+def as_one_kernel(loop: Callable[[], Any]) -> Any:
+    """Compile a loop as one kernel, as later versions of JAX do unasked.
 
-    The body must hold no product or reduction, since XLA may hand those to a library.
+    Its body must hold no product or reduction, since XLA may hand those to a library.
     """
-    return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false", xla_cpu_small_call="true")
+    if jax.__version_info__ >= (0, 11):
+        return loop()
+    traced, shapes = jax.make_jaxpr(loop, return_shape=True)()
+
+    # XLA aborts on such a kernel if it can optimise an input away. So the barriers hide which inputs are
+    # constants, and keep alive one element of each.
+    def call(inputs: list[Array]) -> tuple[list[Array], list[Array]]:
+        return jax.core.eval_jaxpr(traced.jaxpr, inputs), [x[(0,) * x.ndim] for x in inputs]
+
+    results = jax.jit(call)(lax.optimization_barrier(traced.consts))
+    tagged = set_xla_metadata(results, inlineable="false", xla_cpu_small_call="true")
+    return jax.tree.unflatten(jax.tree.structure(shapes), lax.optimization_barrier(tagged)[0])

@@ -1,16 +1,20 @@
 """How a batch is laid over lanes, chunks and tiles on each kind of processor."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jhmm.inference import hints
 from jhmm.inference.semirings import UNROLLED
 
 SCHEDULES = ("tiled", "parallel", "sequential")
+_LANES = 64
+_CACHE = 1 << 18  # numbers
 
 
 @dataclass(frozen=True)
@@ -21,60 +25,83 @@ class Plan:
     chunks: int
     steps: int
     lanes_last: bool = True  # vectorise over lanes, as (1, K, W), or over states, as (A, K, 1)
-    fan: int = 1 << 30  # the most chunks that are combined one after another
+    warm_up: int = 0  # join chunks by forgetting, from this many steps; with none, by products
+    fan: int = 1 << 30  # the most products that are combined one after another
     hinted: bool = False
-    one_kernel: bool = False
-    unroll: int = 1
 
     @property
     def span(self) -> int:
         return self.chunks * self.steps
 
+    def spread(self, x: Array) -> Array:
+        """`(lanes, ...)` to `(A, ..., W)`."""
+        return jnp.moveaxis(x, 0, -1)[None] if self.lanes_last else x[..., None]
+
+    def gather(self, x: Array) -> Array:
+        """`(A, ..., W)` to `(sequences, lanes of each, ...)`."""
+        x = jnp.moveaxis(x[0], -1, 0) if self.lanes_last else x[..., 0]
+        return x.reshape(self.sequences, -1, *x.shape[1:])
+
+    def lay(self, x: Array) -> Array:
+        """`(lanes, C, ...)` to `(C, A, ..., W)`."""
+        if not self.lanes_last:
+            return x.swapaxes(0, 1)[..., None]
+        return self._transpose(x, len(x), (x.shape[1], 1, *x.shape[2:], len(x)))
+
+    def unlay(self, x: Array) -> Array:
+        """`(C, A, ..., W)` to `(lanes, C, ...)`."""
+        if not self.lanes_last:
+            return x.swapaxes(0, 1)[..., 0]
+        return self._transpose(x, x.size // x.shape[-1], (x.shape[-1], len(x), *x.shape[2:-1]))
+
     def scan(self, body: Callable, carry: Any, xs: Any, reverse: bool) -> Any:
-        def loop(carry: Any, xs: Any) -> Any:
-            return lax.scan(
-                jax.checkpoint(body, prevent_cse=False), carry, xs, reverse=reverse, unroll=self.unroll
-            )
+        loop = partial(lax.scan, body if self.hinted else jax.checkpoint(body), carry, xs, reverse=reverse)
+        return hints.as_one_kernel(loop) if self.hinted and self.lanes_last else loop()
 
-        return hints.as_one_kernel(loop, carry, xs) if self.one_kernel else loop(carry, xs)
+    def _transpose(self, x: Array, rows: int, shape: tuple[int, ...]) -> Array:
+        def transpose(x: Array) -> Array:
+            return x.reshape(rows, -1).T.reshape(shape)
 
-    def apart(self, function: Callable, x: Any) -> Any:
-        return hints.apart(function, x) if self.hinted else function(x)
+        return hints.apart(transpose, x) if self.hinted and 1 < rows < x.size else transpose(x)
 
 
-def plan(schedule: str, batch: int, length: int, states: int) -> Plan:
+def plan(schedule: str, shape: tuple[int, ...], *, forgets: bool = False, one_way: bool = False) -> Plan:
+    """The plan for log emissions of a given shape. `one_way` says that no backward pass will follow."""
+    batch, length, states = shape
+    steps = max(length - 1, 1)
     if schedule == "tiled":
-        return _tiled(batch, length, states)
-    if schedule == "parallel":
-        return _parallel(batch, length, states)
-    return Plan(batch, 1, length, lanes_last=states <= UNROLLED)
+        return _tiled(batch, steps, states, forgets, one_way)
+    whole = Plan(batch, 1, steps, lanes_last=states <= UNROLLED)
+    return _parallel(whole, states) if schedule == "parallel" else whole
 
 
-TUNE = dict(
-    lanes=32, tile=1 << 18, last=12, chunkK=8, few=16, big=1 << 21, biglanes=32, clanes=32, ctile=1 << 16
-)
+def _tiled(batch: int, steps: int, states: int, forgets: bool, one_way: bool) -> Plan:
+    """For a CPU: tiles that stay in its cache, with enough lanes to fill its vectors."""
+    lanes_last = states <= UNROLLED
+    # A tile may be a whole sequence, which spares a second forward pass, but not most of a large input.
+    room = min(max(batch * steps * states // 2, _CACHE), 8 * _CACHE)
+
+    def tile(sequences: int, chunks: int, room: int) -> Plan:
+        run = _even(-(-steps // chunks), max(room // (sequences * chunks * states), 1))
+        return Plan(sequences, chunks, run, lanes_last, hinted=True)
+
+    chunks = _LANES if steps >= 512 * _LANES else _LANES // 2 if steps >= 128 * _LANES else _LANES // 4
+    scarce = batch < 8 or (batch < _LANES // 2 and steps >= 4096)
+    if scarce and forgets and states > 2 and steps >= 2048:
+        chunked = tile(1, chunks, max(min(room, 1024 * chunks * states), 256 * chunks * states))
+        return replace(chunked, warm_up=max(chunked.steps // 8, 32))
+    if scarce and batch * states <= (8 if forgets and steps < 2048 else 32) and states <= 8 and steps >= 128:
+        return tile(1, chunks, _CACHE)
+    sequences = _even(batch, _LANES if states <= 16 or not lanes_last else _LANES // 2)
+    return tile(min(-(-sequences // 8) * 8, batch), 1, _CACHE // 2 if one_way else room)
 
 
-def _tiled(batch: int, length: int, states: int) -> Plan:
-    """For a CPU: tiles that fit its cache, with enough lanes to fill its vectors."""
-    t = TUNE
-    lanes_last = states <= t["last"]
-    sequences = _even(batch, t["lanes"] if lanes_last else t["biglanes"])
-    chunks, room = 1, t["tile"] if lanes_last else t["big"]
-    if states <= t["chunkK"] and batch < t["few"] and length >= 256:
-        sequences, chunks, room = 1, t["clanes"] if length >= 4096 else 16, t["ctile"]
-    steps = _even(-(-length // chunks), max(room // (sequences * chunks * states), 1))
-    return Plan(sequences, chunks, steps, lanes_last, hinted=True, one_kernel=False)
-
-
-def _parallel(batch: int, length: int, states: int) -> Plan:
+def _parallel(whole: Plan, states: int) -> Plan:
     """For a GPU, where each step of a loop costs a launch: one tile, in chunks of chunks."""
-    steps = max(16, states)  # so that the products take no more memory than the emissions
-    if (
-        length <= 2 * steps or batch * states**3 > 1 << 26
-    ):  # little depth to save, or a step outweighs its launch
-        return Plan(batch, 1, length, lanes_last=states <= UNROLLED)
-    return Plan(batch, -(-length // steps), steps, fan=16)
+    run = max(16, states)  # so that the products take no more memory than the emissions
+    if whole.steps <= 2 * run or whole.sequences * states**3 > 1 << 26:  # little to save, or too much to pay
+        return whole
+    return replace(whole, chunks=-(-whole.steps // run), steps=run, lanes_last=True, fan=16)
 
 
 def _even(total: int, most: int) -> int:

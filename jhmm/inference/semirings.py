@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 Element = Any
 
-UNROLLED = 16
+UNROLLED = 32
 """Sums over at most this many states are written out term by term, so that they fuse and vectorise."""
 
 
@@ -44,8 +44,9 @@ def at(a: Element, index: Any) -> Element:
     return jax.tree.map(lambda x: x[index], a)
 
 
-def shape_of(a: Element) -> tuple[int, ...]:
-    return jax.tree.leaves(a)[0].shape
+def leaf(a: Element) -> Array:
+    """An array with the shape and dtype of an element."""
+    return jax.tree.leaves(a)[0]
 
 
 def smallest_scaled(dtype: DTypeLike) -> float:
@@ -58,6 +59,8 @@ def smallest_scaled(dtype: DTypeLike) -> float:
 
 class Semiring(ABC):
     """Non-negative numbers in some representation."""
+
+    unrolled = UNROLLED
 
     @abstractmethod
     def lift(self, probability: Array) -> Element: ...
@@ -72,11 +75,23 @@ class Semiring(ABC):
     def times(self, a: Element, b: Element) -> Element: ...
 
     @abstractmethod
-    def sum(self, a: Element, axis: int) -> Element:
-        """The sum over an axis, which is kept."""
+    def add(self, terms: list[Element]) -> Element: ...
 
     @abstractmethod
     def divide(self, a: Element, b: Element) -> Element: ...
+
+    def sum(self, a: Element, axis: int) -> Element:
+        """The sum over an axis, which is kept."""
+        size = leaf(a).shape[axis]
+
+        def part(start: int, stop: int) -> Element:
+            return jax.tree.map(lambda x: lax.slice_in_dim(x, start, stop, axis=axis), a)
+
+        if size <= self.unrolled:
+            return self.add([part(i, i + 1) for i in range(size)])
+        half = size // 2
+        total = self.sum(self.add([part(0, half), part(half, 2 * half)]), axis)
+        return self.add([total, part(size - 1, size)]) if size % 2 else total
 
     def ratio(self, a: Element, b: Element) -> Array:
         """The quotient as an ordinary float."""
@@ -86,13 +101,28 @@ class Semiring(ABC):
         """Messages `(..., K, W)` as probabilities."""
         return self.ratio(a, self.sum(a, -2))
 
+    def probabilities(self, normalised: Element) -> Array:
+        """The same, for messages that `divide` has normalised."""
+        return self.shares(normalised)
+
+    def outer(self, a: Element, b: Element, scale: Element, weight: Element | None) -> Array:
+        """a(i) b(j) weight(i, j) / scale, as floats `(A, K, K, W)`."""
+        product = self.times(at(a, jnp.s_[:, :, None]), at(b, jnp.s_[:, None]))
+        return self.ratio(
+            product if weight is None else self.times(product, weight), at(scale, jnp.s_[:, None])
+        )
+
     def move(self, message: Element, matrix: Element) -> Element:
         """The product of a row vector and a matrix, in each lane."""
-        return at(self.sum(self.times(at(message, jnp.s_[:, :, None]), matrix), 1), jnp.s_[:, 0])
+        size, column = leaf(message).shape[1], at(message, jnp.s_[:, :, None])
+        if size > self.unrolled:
+            return at(self.sum(self.times(column, matrix), 1), jnp.s_[:, 0])
+        return self.add([self.times(at(column, jnp.s_[:, i]), at(matrix, jnp.s_[:, i])) for i in range(size)])
 
-    def opening(self, initial: Array, first: Array) -> tuple[Element, Array, Array]:
-        """The first message `(B, K)`, the first log emissions to use with it, and the log scale left out."""
-        return self.lift(initial), first, jnp.zeros_like(first[:, 0])
+    def opening(self, initial: Array, first: Array) -> tuple[Element, Array]:
+        """The first message `(B, K)`, from the first log emissions, and the log scale taken out of it."""
+        first, shift = centred(first, 1)
+        return self.times(self.lift(initial), self.exp(first)), shift[:, 0]
 
     def headroom(self, dtype: DTypeLike) -> float:
         """The total at which to hold a running product of matrices."""
@@ -121,10 +151,13 @@ class Scaled(Semiring):
         return jnp.exp(logarithm)
 
     def log(self, a: Array) -> Array:
-        return jnp.log(a)
+        return jnp.where(a == 0, -jnp.inf, jnp.log(jnp.where(a == 0, 1, a)))
 
     def times(self, a: Array, b: Array) -> Array:
         return a * b
+
+    def add(self, terms: list[Array]) -> Array:
+        return reduce(jnp.add, terms)
 
     def sum(self, a: Array, axis: int) -> Array:
         return add_up(a, axis)
@@ -132,15 +165,23 @@ class Scaled(Semiring):
     def divide(self, a: Array, b: Array) -> Array:
         return _quotient(a, b)
 
+    def probabilities(self, normalised: Array) -> Array:
+        return normalised
+
+    def outer(self, a: Array, b: Array, scale: Array, weight: Array | None) -> Array:
+        product = self.divide(a, scale)[:, :, None] * b[:, None]
+        return product if weight is None else product * weight
+
     def move(self, message: Array, matrix: Array) -> Array:
-        if message.shape[1] > UNROLLED and matrix.shape[0] == matrix.shape[3] == 1:
-            return jnp.einsum("aiw,ij->ajw", message, matrix[0, :, :, 0], precision="highest")
+        if message.shape[1] > UNROLLED and message.shape[2] == len(matrix) == 1:
+            return jnp.dot(message[..., 0], matrix[0, ..., 0], precision="highest")[..., None]
         return super().move(message, matrix)
 
-    def opening(self, initial: Array, first: Array) -> tuple[Array, Array, Array]:
-        # Nothing bounds the initial law from below, so it joins the first emissions as a logarithm.
+    def opening(self, initial: Array, first: Array) -> tuple[Array, Array]:
+        # Nothing bounds the initial law from below, so it meets the first emissions as a logarithm.
         first, shift = centred(jnp.where(initial == 0, first - jnp.inf, first), 1)
-        return jnp.ones_like(initial), first + jnp.log(initial), shift[:, 0]
+        first, rest = centred(first + jnp.log(initial), 1)
+        return jnp.exp(first), (shift + rest)[:, 0]
 
     def headroom(self, dtype: DTypeLike) -> float:
         # A product is reweighted from both ends, so it needs one more factor of δ than a message.
@@ -149,6 +190,8 @@ class Scaled(Semiring):
 
 class MaxPlus(Semiring):
     """Logarithms, of which a sum keeps only the largest term."""
+
+    unrolled = 4 * UNROLLED  # no library multiplies these matrices
 
     def lift(self, probability: Array) -> Array:
         return jnp.log(probability)
@@ -162,15 +205,14 @@ class MaxPlus(Semiring):
     def times(self, a: Array, b: Array) -> Array:
         return a + b
 
+    def add(self, terms: list[Array]) -> Array:
+        return reduce(jnp.maximum, terms)
+
     def sum(self, a: Array, axis: int) -> Array:
         return largest(a, axis)
 
     def divide(self, a: Array, b: Array) -> Array:
         return a - jnp.maximum(b, jnp.finfo(b.dtype).min)
-
-    def shares(self, a: Array) -> Array:
-        # All the mass goes to the best state, or is left on each of several that tie.
-        return (a == largest(a, -2)).astype(a.dtype)
 
 
 def centred(logarithm: Array, axis: int) -> tuple[Array, Array]:
