@@ -73,7 +73,8 @@ def _descend(start: Solution, tensor: Array, L: Array, count: Array, one: Array,
     point, unravel = ravel_pytree(jax.lax.stop_gradient(first))
     point, weights = jax.lax.scan(refit, point, length=2 if bins else 1)
     found = Solution(*unpack(point)[:2], start.gap)
-    better = contrast(*found[:2], weights[-1]) <= contrast(*start[:2], weights[-1])
+    # The start is kept only if it is far better, as on exact moments, where it is exact.
+    better = contrast(*found[:2], weights[-1]) <= 2 * contrast(*start[:2], weights[-1])
     return jax.tree.map(functools.partial(jnp.where, better), found, start)
 
 
