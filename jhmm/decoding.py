@@ -48,6 +48,10 @@ class Chain:
     def size(self) -> int:
         return self.transition.shape[-1]
 
+    @property
+    def uniform(self) -> np.ndarray:
+        return np.full(self.size, 1 / self.size)
+
     def matrices(self, x: Any) -> Array:
         """The transitions `(..., K, K)` at covariates `(..., C)`; without covariates, the one matrix."""
         return self.transition if self.regression is None else self.regression.matrices(self.transition, x)
@@ -118,7 +122,9 @@ def advance(
 ) -> tuple[Array, Boundary, Array]:
     """A block's log messages `(B, T, K)`, the boundary after it, and its share of the total `(B,)`."""
     densities = _with_prior(chain, _prior(chain, before, steps, best)[0], steps)
-    messages, total = _log_messages(chain, densities, steps, best)
+    messages, total = inference.log_messages(
+        chain.uniform, chain.links(steps.x), densities, lengths=steps.lengths, dense=chain.dense, best=best
+    )
     is_last = jnp.arange(steps.y.shape[1], dtype=np.int32)[None] == steps.lengths[:, None] - 1
     last = jnp.where(is_last[..., None], messages, 0).sum(axis=1)
     moved = (steps.lengths > 0) & jnp.isfinite(total)
@@ -138,25 +144,6 @@ def mark_failures(results: Array, total: Array, steps: Steps) -> Array:
         if results.ndim == 2
         else jnp.where(failed[..., None], jnp.nan, results)
     )
-
-
-def _log_messages(chain: Chain, densities: Array, steps: Steps, best: bool) -> tuple[Array, Array]:
-    if chain.dense and not best:
-        probs, total = _solve("filter", chain, np.full(chain.size, 1 / chain.size), densities, steps, None)
-        return safe_log(probs), total
-    reduce: Any = jnp.max if best else log_sum
-
-    def step(prior: Array, inputs: tuple[Array, Any]) -> tuple[Array, tuple[Array, Array]]:
-        scale = reduce(prior + inputs[0], 1)
-        message = jnp.where(scale[:, None] == -jnp.inf, 0, prior + inputs[0] - scale[:, None])
-        link = lax.broadcast_to_rank(safe_log(chain.matrices(inputs[1])), 3)
-        return reduce(message[..., None] + link, 1), (message, scale)
-
-    x = None if steps.x is None else jnp.roll(steps.x, -1, axis=1).at[:, -1].set(0).swapaxes(0, 1)
-    start = jnp.full_like(densities[:, 0], -np.log(chain.size))
-    messages, scales = lax.scan(step, start, (densities.swapaxes(0, 1), x))[1]
-    total = jnp.where(valid(steps), scales.T, 0).sum(axis=1)
-    return jnp.where(valid(steps)[..., None], messages.swapaxes(0, 1), -jnp.inf), total
 
 
 def _solve(job: str, chain: Chain, initial: Any, densities: Array, steps: Steps, key: Any) -> tuple[Any, Any]:
@@ -207,7 +194,7 @@ def _settle(job: str, chain: Chain, key: Any, total: Array, ahead: Array, steps:
     prior, link = _prior(chain, before, steps, job == "viterbi")
     densities = _with_prior(chain, prior, steps, ahead)
     key = None if key is None else jax.random.fold_in(key, number)
-    results, _ = _solve(job, chain, np.full(chain.size, 1 / chain.size), densities, steps, key)
+    results, _ = _solve(job, chain, chain.uniform, densities, steps, key)
     if job != "filter":
         first = (
             results[:, 0] if job == "smooth" else jax.nn.one_hot(results[:, 0], chain.size, dtype=prior.dtype)
