@@ -43,11 +43,15 @@ class Table(NamedTuple):
 
 
 class Histograms(NamedTuple):
-    """Sums of the weights and of their squares for each code, `(D, K, A + 1 + C)`, and sums of scores."""
+    """Sums of the weights and of their squares for each code, `(D, K, A + 1 + C)`, and sums of scores.
+
+    `neighbours (2, D, K)` weighs successive steps in one state, and their codes' squared difference.
+    """
 
     weights: Any
     squares: Any
-    scores: Sums | None
+    scores: Sums | None = None
+    neighbours: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +151,12 @@ class Tabulated(Emissions):
             return jnp.stack(sums).swapaxes(1, 2)
 
         scores = self.shapes.score_sums(*self._scores(y), weights) if self.shapes.coupled else None
-        return Histograms(histograms(weights), histograms(weights**2), scores)
+        both = jnp.minimum(y[:, 1:], y[:, :-1]) >= self.shapes.logits.shape[-1]
+        apart, together = (y[:, 1:] - y[:, :-1]).astype(weights.dtype) ** 2, weights[:, 1:] * weights[:, :-1]
+        neighbours = jnp.einsum(
+            "btnd,btk->ndk", jnp.stack([both, both * apart], axis=2), together, precision="highest"
+        )
+        return Histograms(histograms(weights), histograms(weights**2), scores, neighbours)
 
     def update(self, statistics: Histograms) -> "Tabulated":
         slots, cells = split(statistics.weights, self.shapes)

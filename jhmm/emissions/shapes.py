@@ -18,7 +18,6 @@ from jhmm.emissions.gaussian import HALF_LOG_TAU, Sums, log_normal, normal_sums
 
 ABSENT = -1e4  # the logit of an unused slot
 TAIL = 1e-5  # normal scores stop at this probability, where float32 still resolves a cdf
-INDEPENDENCE = 1.0  # imaginary uncorrelated observations in each state
 
 
 class Counts(NamedTuple):
@@ -36,7 +35,8 @@ class Shapes:
     `precision (D, K, P)` weighs the roughness of the `coefficients (D, K, M)`, place by place.
     `logits (D, K, A + 1)` weigh the atoms and the remainder, with `prior (D, A + 1)` imaginary observations.
     `factor (K, E, E)`, once its rows have unit length, is the Cholesky factor of the correlation between the
-    channels in `coupled`. `sizes (K,)` are about the numbers of steps that the states were fitted on.
+    channels in `coupled`. `sizes (K,)` are about the numbers of steps that the states were fitted on. To those
+    the prior adds `independence` steps with no correlation.
     """
 
     coefficients: Any
@@ -45,6 +45,7 @@ class Shapes:
     prior: Any
     factor: Any
     sizes: Any
+    independence: Any
     periodic: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
     coupled: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     nodes: int = dataclasses.field(metadata={"static": True})
@@ -88,7 +89,7 @@ class Shapes:
             identity = xp.broadcast_to(xp.eye(len(self.coupled), dtype=factor.dtype), factor.shape)
             inverse = np.linalg.inv(factor) if xp is np else solve_triangular(factor, identity, lower=True)
             log_diagonal = xp.log(xp.diagonal(factor, axis1=1, axis2=2))
-            total = total + INDEPENDENCE * (log_diagonal.sum() + (inverse**2 - identity).sum() / 2)
+            total = total + self.independence * (log_diagonal.sum() + (inverse**2 - identity).sum() / 2)
         return total
 
     def update(self, counts: Counts) -> "Shapes":
@@ -96,7 +97,7 @@ class Shapes:
         xp = namespace(self, counts)
         coefficients = logspline.newton(self.periodic, self.coefficients, self.precision, counts.nodes)
         logits = xp.log(counts.slots + self.prior[:, None] + 1e-30)
-        factor = None if counts.scores is None else correlate(counts.scores.second)
+        factor = None if counts.scores is None else correlate(counts.scores.second, self.independence)
         return dataclasses.replace(self, coefficients=coefficients, logits=logits, factor=factor)
 
     def unconstrained(self) -> tuple[dict[str, Array], Callable[[Any], "Shapes"]]:
@@ -132,11 +133,11 @@ def normal_scores(cdf: Array) -> Array:
     return ndtri(TAIL + (1 - 2 * TAIL) * jnp.clip(cdf, 0, 1))
 
 
-def correlate(products: Any) -> Any:
+def correlate(products: Any, independence: Any = 1.0) -> Any:
     """The Cholesky factor of the correlation, from sums of products of scores `(K, E, E)` and the prior."""
     xp = namespace(products)
     diagonal = xp.diagonal(products, axis1=1, axis2=2)
-    products = products + (INDEPENDENCE + 1e-5 * diagonal[..., None]) * np.eye(products.shape[-1])
+    products = products + (independence + 1e-5 * diagonal[..., None]) * np.eye(products.shape[-1])
     scale = xp.sqrt(xp.diagonal(products, axis1=1, axis2=2))
     return xp.linalg.cholesky(products / scale[:, :, None] / scale[:, None, :])
 

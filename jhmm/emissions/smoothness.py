@@ -39,7 +39,7 @@ def assess(shapes: Shapes, table: Table, histograms: Histograms, rigid: np.ndarr
         logspline.roughness(shapes.periodic)[:, None, FREE:, FREE:],
         1 / shapes.precision[..., FREE:],
     )
-    kernel = _kernel(shapes.periodic)
+    kernel, repeats = _kernel(shapes.periodic), redundancy(histograms, shapes.logits.shape[-1])[..., None]
 
     def spectrum(variance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Directions in which the prior is white and the information diagonal; the information; the signal."""
@@ -56,6 +56,7 @@ def assess(shapes: Shapes, table: Table, histograms: Histograms, rigid: np.ndarr
             + PARSIMONY * freedom
             + EVENNESS * PLACES / (5 * REACH) * uneven
         )
+        occam = occam * repeats
         return (signal**2 / (1 + strengths)).sum(axis=-1) / 2 - occam, occam, freedom
 
     directions, strengths, signal = spectrum(variance)
@@ -78,10 +79,34 @@ def assess(shapes: Shapes, table: Table, histograms: Histograms, rigid: np.ndarr
         local, strengths = rough @ directions * np.sqrt(factor[..., None]), strengths * factor[..., None]
         squares = (local * signal * np.sqrt(factor[..., None]) / (1 + strengths)).sum(axis=-1) ** 2
         used = (local**2 * strengths / (1 + strengths)).sum(axis=-1) / variance
-        variance = (squares @ kernel + EVENNESS * level) / (used @ kernel + EVENNESS)
+        variance = (squares @ kernel / repeats + EVENNESS * level) / (used @ kernel + EVENNESS)
         variance = np.maximum(variance, variance.max(axis=-1, keepdims=True) / CONTRAST)
         directions, strengths, signal = spectrum(variance)
     return Assessment(occam, FREE + freedom, _precision(chosen, shapes.nodes), highest - present)
+
+
+def redundancy(histograms: Histograms, first: int, degree: int = 3) -> np.ndarray:
+    """How many steps tell as much about a shape as one independent step, `(D, K)`; cells start at code `first`.
+
+    It is 1 under the model. If values drift within a state with autocorrelation r, a cubic in them has about
+    r^3, and evidence for a shape that ignored this would follow every excursion.
+    """
+    if histograms.neighbours is None:
+        return np.ones(histograms.weights.shape[:2])
+    counts, (pairs, apart) = histograms.weights[..., first:], histograms.neighbours
+    codes, total = np.arange(counts.shape[-1]), counts.sum(axis=-1) + 1e-9
+    variance = counts @ codes**2 / total - (counts @ codes / total) ** 2
+    correlation = np.clip(1 - (apart / (2 * np.maximum(variance, 1e-9)) + 2) / (pairs + 2), 0, 0.98) ** degree
+    return (1 + correlation) / (1 - correlation)
+
+
+def temper(shapes: Shapes, histograms: Histograms) -> Shapes:
+    """Shrink the correlations by one effective observation for each channel, beyond what independence gives.
+
+    A state made of a few excursions shows correlations that its next excursion will not.
+    """
+    excess = redundancy(histograms, shapes.logits.shape[-1], 2) @ shapes.sizes / shapes.sizes.sum() - 1
+    return dataclasses.replace(shapes, independence=np.array(1 + excess[list(shapes.coupled)].sum()))
 
 
 def _evidence_terms(shapes: Shapes, table: Table, histograms: Histograms) -> tuple[np.ndarray, np.ndarray]:
@@ -129,7 +154,9 @@ def fit_shapes(
     roughnesses = np.where(rigid(cells)[only, None], SIMPLE, np.full(histograms.shape[:2], roughness))
     precision = _precision(roughnesses[..., None] ** 2 * np.ones(PLACES), cells.nodes)
     sizes = histograms[0].sum(axis=-1)
-    shapes = Shapes(None, precision, np.zeros(prior.shape), prior, None, sizes, periodic, (), cells.nodes)
+    shapes = Shapes(
+        None, precision, np.zeros(prior.shape), prior, None, sizes, np.ones(()), periodic, (), cells.nodes
+    )
     slots, counts = split(histograms, shapes)
     flat = np.full((*counts.shape[:2], cells.nodes), 1 / cells.nodes)
     coefficients = logspline.from_moments(shapes.basis, periodic, table.spread(flat, counts))
@@ -146,10 +173,13 @@ def rank_coordinates(
 
     Only `most` are fitted: those in which the states look most Gaussian.
     """
-    own = Histograms(histograms.weights[d : d + 1], histograms.squares[d : d + 1], None)
+    neighbours = None if histograms.neighbours is None else histograms.neighbours[:, [d]]
+    own = Histograms(histograms.weights[[d]], histograms.squares[[d]], None, neighbours)
+    repeats = redundancy(own, cells.missing + 1).mean()
     counts, ranked = own.weights[0, :, cells.missing + 1 :], []
     for coordinate in sorted(
-        cells.candidates(d), key=lambda c: c.cost - _gaussian_fit(cells.positions(d, c), counts, cells.nodes)
+        cells.candidates(d),
+        key=lambda c: repeats * c.cost - _gaussian_fit(cells.positions(d, c), counts, cells.nodes),
     )[:most]:
         table = cells.table({d: coordinate})
         shapes = fit_shapes(cells, table, own.weights, FLEXIBLE, [d])
@@ -162,7 +192,7 @@ def rank_coordinates(
             assessment = assess(shapes, table, own, rigid(cells)[[d]])
         fit = (counts * np.log(table.cell_probs(shapes.node_probs)[0])).sum()
         evidence = fit - shapes.penalty() - assessment.occam.sum() + np.minimum(assessment.gain, 1).sum()
-        ranked.append((float(evidence) - coordinate.cost, coordinate, shapes))
+        ranked.append((float(evidence - repeats * coordinate.cost), coordinate, shapes))
     return sorted(ranked, key=lambda entry: -entry[0])
 
 
@@ -202,7 +232,7 @@ def from_weights(points: Any, weights: Any, *, channels: Any = "real") -> Learne
     cells = Cells.of(sample, found, count_nodes(weights.shape[1], points.shape[1]))
     codes = cells.encode(points)
     counts = cells.histograms(codes, weights)
-    best = [rank_coordinates(cells, d, Histograms(counts, counts, None), 4)[0] for d in range(len(kinds))]
+    best = [rank_coordinates(cells, d, Histograms(counts, counts), 4)[0] for d in range(len(kinds))]
     shapes = join(cells, [entry[2] for entry in best], copula_factor(cells, codes, weights, counts))
     return Learned(found, stack([entry[1] for entry in best]), shapes)
 

@@ -37,7 +37,7 @@ def make_rules(
     imagined = np.full(
         transition.shape, 0.5 / len(initial) if learned and "transition" not in frozen else 0.0
     )
-    return Problem((), None, initial > 0, transition > 0, imagined, mode, frozen, dense)
+    return Problem((), None, initial > 0, transition > 0, imagined, True, mode, frozen, dense)
 
 
 def pool_moves(rules: Problem, moves: np.ndarray) -> Problem:
@@ -47,7 +47,7 @@ def pool_moves(rules: Problem, moves: np.ndarray) -> Problem:
     up to that of the average count. Destinations that plainly differ are left alone.
     """
     size = len(moves)
-    if size < 3 or not (rules.moves.all() and rules.imagined.any()):
+    if size < 3 or not (rules.dense and rules.imagined.any()):
         return rules
     leaving = moves[~np.eye(size, dtype=bool)].reshape(size, -1)
     priors = np.geomspace(0.01, 0.01 + leaving.mean(), 40)[:, None, None] * np.ones_like(leaving)

@@ -188,6 +188,19 @@ class Data:
                 parts.append(part.cut(chosen))
         return Data.of(parts[0] if len(parts) == 1 else _concatenate(parts))
 
+    def labelled(self) -> "Data":
+        """The same steps, with the values of those whose state is unknown taken as missing."""
+        part = self.first
+        values = [
+            np.where(known >= 0, y, np.nan)
+            for y, known in zip(part.y.sequences, part.known.sequences, strict=True)
+        ]
+        return Data.of(
+            dataclasses.replace(part, y=Observations(values, "list", part.y.names)),
+            self.streamed,
+            self.sharding,
+        )
+
     def in_memory(self) -> "Data":
         parts = list(self.parts())
         return Data.of(parts[0] if len(parts) == 1 else _concatenate(parts), sharding=self.sharding)

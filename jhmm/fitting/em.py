@@ -102,7 +102,8 @@ def advance(state: State, sums: Statistics, like: Parameters, problem: Problem, 
 
     rounding = 4 * jnp.finfo(value.dtype).eps * (abs(state.value) + occupancy.sum())
     phase, finite = state.phase, jnp.isfinite(value)
-    kept = finite & (value >= state.value - rounding) & (phase != JUMPED)
+    excused = jnp.logical_not(problem.monotone) & (phase <= SECOND)
+    kept = finite & ((value >= state.value - rounding) | excused) & (phase != JUMPED)
     opening, leaping = kept & (phase != SECOND), kept & (phase == SECOND)
     landing, missed = finite & (phase == JUMPED), ~kept & (phase >= JUMPED)
     best, value = jnp.where(kept, state.point, state.best), jnp.where(kept, value, state.value)
@@ -119,7 +120,8 @@ def advance(state: State, sums: Statistics, like: Parameters, problem: Problem, 
 
     # An EM step can overshoot, since its parts are Newton steps or leave out the copula: then halve it.
     retreat = jnp.where(missed | (best == state.point), state.fallback, best + (state.point - best) / 2)
-    stalls = jnp.where(value - state.mark > tolerance, 0, state.stalls + 1)
+    moved = jnp.where(problem.monotone, value - state.mark, abs(value - state.mark))
+    stalls = jnp.where(moved > tolerance, 0, state.stalls + 1)
     closing = opening | ~(kept | missed | landing)
     reach = jnp.where(leaping & (length == state.reach), 4 * state.reach, state.reach)
     return State(

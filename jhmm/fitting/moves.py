@@ -1,6 +1,7 @@
 """Merging two states and splitting one, from the statistics of a fit alone."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,6 +11,7 @@ from jhmm.emissions.cells import Cells, Table, split
 from jhmm.emissions.shapes import Shapes, correlate
 from jhmm.emissions.smoothness import FLEXIBLE, SIMPLE, fit_shapes
 from jhmm.fitting.objective import Parameters, Statistics
+from jhmm.fitting.peaks import gaussian_terms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,14 +99,7 @@ class Moves:
 
 def _bisect(counts: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Two Gaussians for each histogram `(D, K, C)`: their gain on one `(D, K)`, and the second's share by cell."""
-    powers = positions[..., None] ** np.arange(3)
-
-    def log_density(weights: np.ndarray) -> np.ndarray:
-        total, first, second = np.moveaxis((weights @ powers)[..., None], -2, 0)
-        total = total + 1e-9
-        variance = np.maximum(second / total - (first / total) ** 2, 0) + 1e-5 + 1e-2 / (1 + total) ** 2
-        return np.log(total) - ((positions[:, None] - first / total) ** 2 / variance + np.log(variance)) / 2
-
+    log_density = functools.partial(gaussian_terms, positions=positions[:, None])
     ranks = (counts.cumsum(axis=-1) - counts / 2) / (counts.sum(axis=-1, keepdims=True) + 1e-9)
     shares = (ranks > np.array([0.5, 0.03, 0.97])[:, None, None, None]).astype(float)
     for _ in range(8):

@@ -57,7 +57,8 @@ class Problem:
     """The data and the rules of a fit.
 
     Values are the codes of cells if there is a `table`. `starts (K,)` and `moves (K, K)` say what is allowed, and
-    the prior imagines that the allowed moves happened `imagined (K, K)` times. `dense` keeps every move above zero.
+    the prior imagines that the allowed moves happened `imagined (K, K)` times. Unless `monotone`, an EM step stands even if it
+    lowers the objective, as one that fits marginals without their copula may. `dense` keeps moves above zero.
     """
 
     batches: tuple[Batch, ...]
@@ -65,6 +66,7 @@ class Problem:
     starts: Any
     moves: Any
     imagined: Any
+    monotone: Any = True
     initial: str | None = dataclasses.field(default=None, metadata={"static": True})
     frozen: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
     dense: bool = dataclasses.field(default=True, metadata={"static": True})

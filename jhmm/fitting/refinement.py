@@ -17,7 +17,7 @@ from jhmm.fitting.objective import Parameters, Problem
 from jhmm.fitting.result import Fit
 from jhmm.fitting.runner import Runner, progress_bar
 from jhmm.fitting.scratch import SURVEYED, check_limits
-from jhmm.fitting.search import SAMPLE, Layout, Search
+from jhmm.fitting.search import Layout, Search
 from jhmm.model import HMM
 
 
@@ -64,7 +64,7 @@ def refine(
 
     with runner.bar:
         if layout is not None and adapt:
-            parameters, layout = _adapt(Search(runner, runner.cells, 60), parameters, layout)
+            runner, parameters, layout = _adapt(Search(runner, runner.cells, 60), parameters, layout)
         table = layout and layout.placed
         if by_em:
             run = runner.run(parameters, max_iterations, tolerance, table=table)
@@ -163,23 +163,22 @@ def _prepare(
     )
 
 
-def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Parameters, Layout]:
-    """The start, in the coordinates and with the smoothness that suit the optimum that EM finds from it."""
-    sample = search.runner.data.sample(SAMPLE)
-    pilot = (
-        search
-        if sample is search.runner.data
-        else dataclasses.replace(search, runner=dataclasses.replace(search.runner, data=sample))
-    )
+def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Runner, Parameters, Layout]:
+    """The priors and the start, with the coordinates and smoothness that suit the optimum that EM finds from it."""
+    pilot = search.sampled()
     first = pilot.run(parameters, layout, 30)
     _check_possible(first.run)
     best = pilot.reshape(pilot.settle(first))
     if pilot is not search:
         best = search.run(best.retuned, best.layout, 6)
-    shapes = smoothness.translate(
-        parameters.emissions, layout.table, best.retuned.emissions, best.layout.table
+    runner, sums = search.runner, best.run.statistics
+    like = smoothness.temper(best.retuned.emissions, sums.emissions)
+    shapes = smoothness.translate(parameters.emissions, layout.table, like, best.layout.table)
+    return (
+        runner.under(assembly.pool_moves(runner.rules, sums.moves)),
+        parameters._replace(emissions=shapes),
+        best.layout,
     )
-    return parameters._replace(emissions=shapes), best.layout
 
 
 def _check_possible(run: Run) -> None:

@@ -1,6 +1,7 @@
 """What a fit returns."""
 
 import dataclasses
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ class Fit:
     `log_likelihood` is that of all of y. `history` is the objective, the log-likelihood less the penalties, at
     the start and after each iteration of the last run. `degrees_of_freedom` counts each spline by its effective
     number of parameters. `shares (K,)` are the states' expected shares of the `steps` that held a value, and
-    `spare` lists states that the data does not support. `initial` and `frozen` record those arguments.
+    `spare` lists states that the data does not support. `initial` and `frozen` record those arguments,
+    and `notes` say where the fit is not simply the likeliest model found.
     """
 
     model: HMM
@@ -29,6 +31,7 @@ class Fit:
     spare: tuple[int, ...] = ()
     initial: str | None = None
     frozen: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def aic(self) -> float:
@@ -84,6 +87,7 @@ class Fit:
                 f"spare states: {', '.join(map(str, self.spare))}. The data supports "
                 f"{model.num_states - len(self.spare)}; fit again with that many.",
             ]
+        lines += [f"\n{textwrap.fill(note, 100)}" for note in self.notes]
         if model.regression is not None:
             lines += ["", str(model.regression)]
         return "\n".join(lines)

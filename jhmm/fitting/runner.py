@@ -1,5 +1,6 @@
 """Runs of EM over data on the device or in a stream, with a progress bar."""
 
+import copy
 import dataclasses
 import functools
 import sys
@@ -51,6 +52,12 @@ class Runner:
     @functools.cached_property
     def batches(self) -> tuple[Batch, ...]:
         return tuple(map(self.data.place, self.data.first.batches(self.encode, self.regression)))
+
+    def under(self, rules: Problem) -> "Runner":
+        """The same data, not encoded again, under other rules."""
+        other = copy.copy(self)
+        vars(other)["rules"] = rules
+        return other
 
     def encode(self, y: Observations) -> list[Any]:
         if self.cells is None:

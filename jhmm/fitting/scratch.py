@@ -14,13 +14,22 @@ from jhmm.fitting import assembly
 from jhmm.fitting.data import Data
 from jhmm.fitting.result import Fit
 from jhmm.fitting.runner import Runner, progress_bar
-from jhmm.fitting.search import SAMPLE, Search
+from jhmm.fitting.search import Candidate, Search
 from jhmm.observations import Origin, choose_origin
 from jhmm.transitions import Regression
 
 MAX_CHANNELS = 20
 MAX_STATES = 50
 SURVEYED = 2**17  # rows that the channels' kinds and cells are found from
+
+PEAKS = (
+    "States were kept Gaussian, one for each peak of the histogram. Dwell times are not geometric, and free shapes "
+    "would gain likelihood only by straddling peaks; refine() finds that model."
+)
+LABELS = (
+    "Densities come from the labelled steps alone. The unlabelled steps contradict them by more than chance, and "
+    "would have changed what the states mean."
+)
 
 
 def fit(
@@ -61,57 +70,69 @@ def fit(
     rules = assembly.make_rules(np.ones(size), np.ones((size, size)), learned=True, mode=initial)
     regression = data.first.covariates and Regression.start(data.first.covariates, size)
 
-    with progress_bar() as bar:
-        whole, sample = Runner(data, rules, origin, cells, bar), data.sample(SAMPLE)
-        search = Search(
-            whole if sample is data else dataclasses.replace(whole, data=sample), cells, max_iterations
-        )
-        candidate = search.best(size, seed, spectral)
-        price = assembly.fewest_parameters(candidate.run.parameters.emissions) * np.log(steps) / 2
-        spare = search.spare(candidate, price) if states is None and not gaussian else []
-        if sample is not data:
-            search = dataclasses.replace(search, runner=whole)
-            candidate = search.settle(search.run(candidate.retuned, candidate.layout, 15), 2)
-            spare = spare and search.spare(candidate, price)
-        if gaussian and states is None:
-            spare = search.spare(candidate, price)
+    labelled = states is not None and bool((data.first.known.rows >= 0).any())
 
-        parameters, runner = candidate.run.parameters._replace(regression=regression), whole
-        if regression is None:
-            runner = dataclasses.replace(
-                runner, rules=assembly.pool_moves(rules, candidate.run.statistics.moves)
-            )
-        else:
-            runner = dataclasses.replace(
-                runner, rules=dataclasses.replace(rules, dense=False), regression=regression
-            )
+    with progress_bar() as bar:
+        runner = Runner(data, rules, origin, cells, bar)
+        search, candidate, spare = _search(
+            Search(runner, cells, max_iterations), size, steps, labelled, seed, spectral
+        )
+        notes = [PEAKS] if search.simple else []
+        if labelled and not gaussian and (supervised := search.supervised(candidate)):
+            candidate, notes = supervised, [LABELS]
+            rules = dataclasses.replace(rules, frozen=frozenset(["emissions"]))
+        sums = candidate.run.statistics
+        rules = assembly.pool_moves(dataclasses.replace(rules, dense=regression is None), sums.moves)
+        runner = (
+            runner.under(rules)
+            if regression is None
+            else dataclasses.replace(runner, rules=rules, regression=regression)
+        )
+        parameters = candidate.run.parameters._replace(regression=regression)
         if gaussian:
             runner = dataclasses.replace(
-                runner, rules=dataclasses.replace(runner.rules, imagined=0 * rules.imagined), cells=None
+                runner, rules=dataclasses.replace(rules, imagined=0 * rules.imagined), cells=None
             )
-            emissions = assembly.to_gaussian(
-                cells, parameters.emissions, candidate.run.statistics.emissions.weights
+            start = parameters._replace(
+                emissions=assembly.to_gaussian(cells, parameters.emissions, sums.emissions.weights)
             )
-            run = runner.run(parameters._replace(emissions=emissions), max_iterations, tolerance)
-            emissions, freedom = run.parameters.emissions, None
-            order = np.argsort(emissions.mean[:, 0])
+            run = runner.run(start, max_iterations, tolerance)
+            emissions, order = run.parameters.emissions, np.argsort(run.parameters.emissions.mean[:, 0])
         else:
-            run, layout, assessment = Search(runner, cells, max_iterations).run(
-                parameters, candidate.layout, max_iterations, tolerance
-            )
-            emissions = Learned(cells.channels, stack(layout.coordinates), run.parameters.emissions)
-            freedom, order = (
-                assessment.freedom,
-                np.lexsort(assembly.medians(cells, run.statistics.emissions.weights)),
-            )
-        result = assembly.conclude(runner, run, run.statistics, emissions, freedom, data.first.y.names, steps)
+            run = runner.run(parameters, max_iterations, tolerance, table=candidate.layout.placed)
+            emissions = Learned(cells.channels, stack(candidate.layout.coordinates), run.parameters.emissions)
+            order = np.lexsort(assembly.medians(cells, (run.statistics.emissions or sums.emissions).weights))
+        runner = runner.under(dataclasses.replace(runner.rules, frozen=frozenset()))
+        result = assembly.conclude(
+            runner, run, run.statistics, emissions, candidate.assessment.freedom, data.first.y.names, steps
+        )
 
-    if states is not None and (data.first.known.rows >= 0).any():
-        order = np.arange(size)
+    order = np.arange(size) if labelled else order
     spare = tuple(np.flatnonzero(np.isin(order, [*spare, *result.spare])).tolist())
-    return dataclasses.replace(
-        result, model=result.model.permute(order), shares=result.shares[order], spare=spare
-    )
+    changes = {
+        "model": result.model.permute(order),
+        "shares": result.shares[order],
+        "spare": spare,
+        "notes": tuple(notes),
+    }
+    return dataclasses.replace(result, **changes)
+
+
+def _search(
+    whole: Search, size: int, steps: int, labelled: bool, seed: int, spectral: bool
+) -> tuple[Search, Candidate, list[int]]:
+    """Search on a sample and settle on all the data. Gives the search as it ended, its best, and spare states."""
+    sampled = whole.sampled()
+    candidate = sampled.best(size, seed, spectral)
+    price = assembly.fewest_parameters(candidate.run.parameters.emissions) * np.log(steps) / 2
+    if not labelled and (simple := sampled.peaks(candidate)):
+        whole = dataclasses.replace(whole, simple=True)
+        return whole, whole.run(simple.run.parameters, simple.layout, 15), []
+    spare = [] if labelled else sampled.spare(candidate, price)
+    if sampled is not whole:
+        candidate = whole.settle(whole.run(candidate.retuned, candidate.layout, 15), 2)
+        spare = spare and whole.spare(candidate, price)
+    return whole, whole.tempered(candidate), spare
 
 
 def check_limits(max_iterations: Any, tolerance: Any) -> None:

@@ -11,7 +11,7 @@ from jhmm.emissions import smoothness
 from jhmm.emissions.cells import Cells, Histograms, Table
 from jhmm.emissions.coordinate import Coordinate, stack
 from jhmm.emissions.smoothness import FLEXIBLE, SIMPLE, Assessment
-from jhmm.fitting import starts
+from jhmm.fitting import peaks, starts
 from jhmm.fitting.em import Run
 from jhmm.fitting.moves import Moves
 from jhmm.fitting.objective import Parameters
@@ -22,6 +22,7 @@ ROUNDS = ((18, 1.0), (12, 0.4), (30, 0.0))  # of the race: iterations, and the s
 TOLERANCE = 0.05
 MOVES = 4  # tried before the search gives up
 WORTHWHILE = 1.0  # nats
+ENOUGH_LABELS = 20  # of each state, to fit its density without the unlabelled steps
 
 
 class Layout(NamedTuple):
@@ -62,6 +63,7 @@ class Search:
     runner: Runner
     cells: Cells
     limit: int  # on the iterations of any one run
+    simple: bool = False  # whether every shape stays Gaussian
 
     def run(
         self,
@@ -71,14 +73,24 @@ class Search:
         tolerance: float = TOLERANCE,
         **rules: Any,
     ) -> Candidate:
-        run = self.runner.run(
-            parameters, min(iterations, self.limit), tolerance, table=layout.placed, **rules
-        )
+        rules = {"table": layout.placed, "monotone": not parameters.emissions.coupled} | rules
+        run = self.runner.run(parameters, min(iterations, self.limit), tolerance, **rules)
         sums = run.statistics
         shapes = dataclasses.replace(run.parameters.emissions, sizes=sums.first + sums.moves.sum(axis=0))
-        assessment = smoothness.assess(shapes, layout.table, sums.emissions, smoothness.rigid(self.cells))
+        assessment = smoothness.assess(
+            shapes, layout.table, sums.emissions, smoothness.rigid(self.cells) | self.simple
+        )
         return Candidate(
             run._replace(parameters=run.parameters._replace(emissions=shapes)), layout, assessment
+        )
+
+    def sampled(self) -> "Search":
+        """The same search on a sample, if the data is long."""
+        sample = self.runner.data.sample(SAMPLE)
+        return (
+            self
+            if sample is self.runner.data
+            else dataclasses.replace(self, runner=dataclasses.replace(self.runner, data=sample))
         )
 
     def settle(self, candidate: Candidate, rounds: int = 4, enough: float = 0.3) -> Candidate:
@@ -103,7 +115,7 @@ class Search:
         rows = part.y.rows - (self.runner.origin or 0.0)
         codes = cells.encode(rows)
         pooled = cells.histograms(codes, np.ones((len(rows), 1)))
-        layout = Layout.of(cells, [ranked[0][1] for ranked in self._rank(Histograms(pooled, pooled, None))])
+        layout = Layout.of(cells, [ranked[0][1] for ranked in self._rank(Histograms(pooled, pooled))])
         guesses = starts.guesses(
             rows,
             part.y.lengths,
@@ -183,6 +195,58 @@ class Search:
                 break
             candidate, alive = trial, left
         return np.flatnonzero(~alive).tolist()
+
+    def tempered(self, candidate: Candidate) -> Candidate:
+        """With correlations shrunk as far as the drift of values within their states calls for."""
+        parameters = candidate.run.parameters
+        if not parameters.emissions.coupled:
+            return candidate
+        shapes = smoothness.temper(parameters.emissions, candidate.run.statistics.emissions)
+        return self.run(parameters._replace(emissions=shapes), candidate.layout, 30)
+
+    def supervised(self, candidate: Candidate) -> Candidate | None:
+        """The fit to the labelled steps alone, if `candidate` explains those worse than chance allows."""
+        data, size = self.runner.data, len(candidate.run.parameters.initial)
+        known = data.first.known.rows[:, 0].astype(int)
+        if known.min() >= 0 or np.bincount(known[known >= 0], minlength=size).min() < ENOUGH_LABELS:
+            return None
+        alone = dataclasses.replace(self, runner=dataclasses.replace(self.runner, data=data.labelled()))
+        joint = alone.run(candidate.run.parameters, candidate.layout, 0)
+        own = alone.run(candidate.run.parameters, candidate.layout, 30)
+        freedom = own.assessment.freedom * smoothness.redundancy(
+            own.run.statistics.emissions, self.cells.missing + 1, 1
+        )
+        chance = (freedom.sum() + size * (size + len(freedom) ** 2 / 2)) * np.log(np.sum(known >= 0)) / 2
+        return (
+            alone.tempered(alone.reshape(alone.settle(own)))
+            if own.run.value - joint.run.value > chance
+            else None
+        )
+
+    def peaks(self, candidate: Candidate) -> Candidate | None:
+        """A Gaussian state for each peak, where the free shapes of `candidate` only imitate a longer memory."""
+        cells, (_, transition, shapes, _) = self.cells, candidate.run.parameters
+        histograms, first = candidate.run.statistics.emissions.weights, cells.missing + 1
+        if len(histograms) > 1 or len(transition) < 2 or any(shapes.periodic) or shapes.prior[:, :-1].any():
+            return None
+        line, counts = cells.candidates(0)[0], histograms[0, :, first:]
+        smooth = counts.sum(axis=1) @ candidate.layout.table.cell_probs(shapes.node_probs)[0] / counts.sum()
+        shares = peaks.find_peaks(counts.sum(axis=0), smooth, cells.positions(0, line), len(transition))
+        if shares is None:
+            return None
+        y = self.runner.data.first.y
+        codes = cells.encode(y.rows - (self.runner.origin or 0.0))[:, 0] - first
+        codes = np.r_[np.insert(codes, y.lengths.cumsum(), -1), -1]  # no triple spans two sequences
+        triples = np.lib.stride_tricks.sliding_window_view(codes, 3)
+        triples = triples[triples.min(axis=1) >= 0]
+        if not peaks.imitates_memory(shares, counts, transition, triples):
+            return None
+        layout, moves = Layout.of(cells, [line]), shares[:, triples[:, 0]] @ shares[:, triples[:, 1]].T + 0.1
+        histograms = histograms.sum(axis=1, keepdims=True) * np.pad(shares, [(0, 0), (first, 0)])
+        start = Parameters(
+            moves.sum(axis=0), moves, smoothness.fit_shapes(cells, layout.table, histograms, SIMPLE)
+        )
+        return dataclasses.replace(self, simple=True).run(start, layout, 30)
 
     def _rank(self, histograms: Histograms) -> list[list[Any]]:
         channels, states = histograms.weights.shape[:2]

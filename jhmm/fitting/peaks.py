@@ -1,0 +1,73 @@
+"""When the states are the peaks of the histogram, whatever the likelihood says.
+
+Free shapes are identified only through the Markov assumption. If dwell times are far from geometric, the
+likeliest model gives each state several peaks to imitate a longer memory, and its states mean nothing. If K
+distinct Gaussians account for the histogram, they identify the states without that assumption.
+"""
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from scipy.special import log_softmax, logsumexp, softmax, xlogy
+
+SEPARATION = 1.25  # between neighbouring means, in sums of their standard deviations
+MISFIT = 0.005  # nats a step by which the Gaussians may describe the histogram worse than the free shapes do
+STRADDLING = 0.02  # the further share of steps that free states must take from other peaks
+
+
+def gaussian_terms(weights: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """log(n N(x; m, v)), up to a constant, with the total, mean and variance of `weights (..., C)` at x."""
+    total = weights.sum(axis=-1, keepdims=True) + 1e-9
+    squares = (positions - (weights * positions).sum(axis=-1, keepdims=True) / total) ** 2
+    variance = (weights * squares).sum(axis=-1, keepdims=True) / total + 2e-6 + 1e-2 / (1 + total) ** 2
+    return np.log(total) - (squares / variance + np.log(variance)) / 2
+
+
+def find_peaks(counts: np.ndarray, smooth: np.ndarray, ends: np.ndarray, size: int) -> np.ndarray | None:
+    """Each of `size` distinct Gaussians' share of each cell `(K, C)`, if they explain the histogram `counts`.
+
+    `smooth (C,)` are the cells' probabilities under free shapes, and `ends (C + 1,)` their ends on a line.
+    """
+    positions, widths = (ends[1:] + ends[:-1]) / 2, np.diff(ends) + 1e-12
+    ranks, density = counts.cumsum(), np.log(smooth / widths)
+    inside = np.flatnonzero((ranks > 3) & (ranks < ranks[-1] - 3))
+    if len(inside) < 3 * size:
+        return None
+    even = np.linspace(*positions[inside[[0, -1]]], size + 1)[1:-1]
+    density, within = density[inside], positions[inside]
+    depth = np.minimum(np.maximum.accumulate(density), np.maximum.accumulate(density[::-1])[::-1]) - density
+    depth[1:-1] *= (density[1:-1] < density[:-2]) & (density[1:-1] <= density[2:])
+    valleys = np.sort(within[np.argsort(-depth)[: size - 1]])
+    shares = np.stack([np.eye(size)[np.searchsorted(cuts, positions)].T for cuts in (even, valleys)])
+    for _ in range(40):
+        terms = gaussian_terms(counts * shares, positions)
+        shares = softmax(terms, axis=1)
+    fits = (
+        np.logaddexp(log_softmax(logsumexp(terms, axis=1) + np.log(widths), axis=1), np.log(smooth * 1e-3))
+        @ counts
+    )
+    shares, weights = shares[fits.argmax()], shares[fits.argmax()] * counts + 1e-12
+
+    sizes = weights.sum(axis=1)
+    means = weights @ positions / sizes
+    spreads = np.sqrt((weights * (positions - means[:, None]) ** 2).sum(axis=1) / sizes)
+    distinct = sizes.min() > 5 and (np.diff(means) > SEPARATION * (spreads[1:] + spreads[:-1])).all()
+    return shares if distinct and fits.max() > counts @ np.log(smooth) - MISFIT * counts.sum() else None
+
+
+def imitates_memory(
+    shares: np.ndarray, counts: np.ndarray, transition: np.ndarray, triples: np.ndarray
+) -> bool:
+    """Whether states with these `counts (K, C)` straddle the peaks, and still fail to predict their order.
+
+    `triples (N, 3)` are the cells of successive steps. The test is the deviance of a peak given the last two.
+    """
+    size, peak = len(shares), shares.argmax(axis=0)
+    visits, own = counts @ np.eye(size)[peak], counts.sum(axis=0) @ shares.max(axis=0)
+    if visits[linear_sum_assignment(visits, maximize=True)].sum() > own - STRADDLING * counts.sum():
+        return False
+    seen = np.bincount(peak[triples] @ [size**2, size, 1], minlength=size**3).reshape(size, size, size)
+    emits = (visits + 1e-3) / (visits + 1e-3).sum(axis=1, keepdims=True)
+    expected = np.einsum("ja,jb,jc->abc", transition.T @ (visits + 1e-3), emits, transition @ emits)
+    expected *= seen.sum(axis=2, keepdims=True) / expected.sum(axis=2, keepdims=True)
+    freedom = np.count_nonzero(seen) - np.count_nonzero(seen.any(axis=2))
+    return bool((xlogy(seen, seen) - xlogy(seen, expected)).sum() > freedom + 20)  # chance gives freedom / 2
