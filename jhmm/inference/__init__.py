@@ -1,4 +1,4 @@
-"""Exact inference for a hidden Markov model, given as three arrays. It knows nothing of emission densities."""
+"""Exact inference for a hidden Markov model, given as three arrays."""
 
 from jhmm.inference.functions import (
     Expectations,

@@ -21,7 +21,8 @@ def as_array(x: Any) -> Any:
 def check_shapes(initial: Array, transition: Array, log_emissions: Array, lengths: Array | None) -> None:
     if log_emissions.ndim not in (2, 3) or 0 in log_emissions.shape:
         raise ValueError(
-            f"log_emissions must have shape (T, K) or (B, T, K), none of them zero, but has {log_emissions.shape}."
+            "log_emissions must have shape (T, K) or (B, T, K), none of them zero, "
+            f"but has {log_emissions.shape}."
         )
     *batch, length, size = log_emissions.shape
     square = (size, size)
@@ -60,12 +61,13 @@ def check_schedule(schedule: str | None) -> None:
 def check_values(
     initial: Array, transition: Array, log_emissions: Array, lengths: Array | None
 ) -> bool | None:
-    """Check the values that are known, and say whether scaled probabilities are exact, if that is known."""
+    """Check the values that are known, and say if they make scaled probabilities exact; None if unknown."""
     length = log_emissions.shape[-2]
     known_lengths = _known(lengths)
     if known_lengths is not None and not 0 <= known_lengths.min() <= known_lengths.max() <= length:
         raise ValueError(
-            f"lengths must lie between 0 and T = {length}, but run from {known_lengths.min()} to {known_lengths.max()}."
+            f"lengths must lie between 0 and T = {length}, "
+            f"but run from {known_lengths.min()} to {known_lengths.max()}."
         )
     if (known := _known(initial)) is not None:
         _check_law("initial", known)
@@ -100,7 +102,7 @@ def _check_law(name: str, probabilities: np.ndarray) -> float:
     if wrong.any():
         row = tuple(map(int, np.argwhere(wrong)[0]))
         raise ValueError(
-            f"{name}{list(row) or ''} sums to {totals[row]:g}, not to one. Divide by the sum over the last axis"
+            f"{name}{list(row) or ''} sums to {totals[row]:g}, not to one. Divide by its sum"
             + (", or transpose it if its columns sum to one." if name == "transition" else ".")
         )
     return least

@@ -68,7 +68,8 @@ class Extended(Semiring):
         return Wide(a.mantissa * b.mantissa, a.exponent + b.exponent)
 
     def add(self, terms: list[Wide]) -> Wide:
-        top = reduce(jnp.maximum, (term.exponent for term in terms), jnp.finfo(terms[0].exponent.dtype).min)
+        top = reduce(jnp.maximum, (term.exponent for term in terms))
+        top = jnp.maximum(top, jnp.finfo(top.dtype).min)
         return _tidy(
             reduce(jnp.add, (term.mantissa * _power_of_two(term.exponent - top) for term in terms)), top
         )

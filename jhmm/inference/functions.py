@@ -44,7 +44,7 @@ def log_likelihood(
     dense: bool = False,
     schedule: str | None = None,
 ) -> Array:
-    """The log-likelihood `(...)`: log Σ over paths x of initial(x₁) Π transition(xₜ, xₜ₊₁) Π emissionₜ(xₜ).
+    """The log-likelihood `(...)`: log Σₓ initial(x₁) Π transition(xₜ, xₜ₊₁) Π emissionₜ(xₜ).
 
     It is -inf for an impossible sequence, and NaN if an input is. Its gradient takes one forward-backward pass.
 
@@ -56,7 +56,7 @@ def log_likelihood(
         lengths: `(B,)`. What lies beyond a sequence's length changes no result and no gradient.
         dense: a promise that no transition is below 1e-12. Under `jit` it saves compiling the arithmetic
             for smaller ones. Concrete transitions are inspected instead.
-        schedule: force `"tiled"` (the choice on a CPU), `"parallel"` (on other devices) or `"sequential"`.
+        schedule: force `"tiled"` (the choice on a CPU), `"parallel"` (elsewhere) or `"sequential"`.
 
     Example:
         >>> log_emissions = jnp.log(jnp.array([[0.8, 0.2], [0.2, 0.8]]))
@@ -109,7 +109,7 @@ def transition_counts(
     dense: bool = False,
     schedule: str | None = None,
 ) -> Array:
-    """Σₜ P(state i at t, state j at t+1 | all observations), `(..., K, K)`. Arguments as in `log_likelihood`."""
+    """Σₜ P(state i at t, state j at t+1 | all observations), `(..., K, K)`. See `log_likelihood`."""
     return _ask("counts", initial, transition, log_emissions, lengths, dense, schedule, summed=True).pairs
 
 
@@ -175,7 +175,7 @@ def sample_states(
     dense: bool = False,
     schedule: str | None = None,
 ) -> Array:
-    """A path `(..., T)` drawn from the posterior, with -1 as in `viterbi`. Arguments as in `log_likelihood`."""
+    """A path `(..., T)` drawn from the posterior, with -1 as in `viterbi`. See `log_likelihood`."""
     return _ask("path", initial, transition, log_emissions, lengths, dense, schedule, key=key).steps
 
 

@@ -12,7 +12,7 @@ from jhmm.inference import forgetting, products
 from jhmm.inference.extended import Extended
 from jhmm.inference.recursion import Chain, Step, backtrack, backward, choose
 from jhmm.inference.schedule import Plan
-from jhmm.inference.semirings import Element, Scaled, Semiring, at, centred, leaf
+from jhmm.inference.semirings import Element, Scaled, Semiring, centred, leaf
 from jhmm.inference.tiles import Problem, Strip, loop
 
 ONE_WAY = ("likelihood", "filter", "messages")
@@ -144,7 +144,8 @@ def _smooth(query: str, varies: bool, chain: Chain, filtered: Element, end: Elem
     def visit(total: Array | None, here: Chain, filtered: Element, step: Step) -> tuple:
         joint = ring.times(filtered, step.before)
         mass = ring.sum(joint, 1)
-        probs, pair = ring.ratio(joint, mass), None
+        probs = ring.ratio(joint, mass)
+        pair: Any = None
         if by_product:
             pair = [jnp.where(here.active, x, 0) for x in (filtered, ring.ratio(step.ahead, mass))]
         elif paired:

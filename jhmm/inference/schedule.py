@@ -79,7 +79,7 @@ def _tiled(batch: int, steps: int, states: int, forgets: bool, one_way: bool) ->
     """For a CPU: tiles that stay in its cache, with enough lanes to fill its vectors."""
     lanes_last = states <= UNROLLED
     # A tile may be a whole sequence, which spares a second forward pass, but not most of a large input.
-    room = min(max(batch * steps * states // 2, _CACHE), 8 * _CACHE)
+    room = min(max(batch * steps * states // 3, _CACHE), 8 * _CACHE)
 
     def tile(sequences: int, chunks: int, room: int) -> Plan:
         run = _even(-(-steps // chunks), max(room // (sequences * chunks * states), 1))
@@ -92,7 +92,8 @@ def _tiled(batch: int, steps: int, states: int, forgets: bool, one_way: bool) ->
         return replace(chunked, warm_up=max(chunked.steps // 8, 32))
     if scarce and batch * states <= (8 if forgets and steps < 2048 else 32) and states <= 8 and steps >= 128:
         return tile(1, chunks, _CACHE)
-    sequences = _even(batch, _LANES if states <= 16 or not lanes_last else _LANES // 2)
+    wide = (states <= 16 or not lanes_last) and (one_way or _LANES * steps * states <= room)
+    sequences = _even(batch, _LANES if wide else _LANES // 2)
     return tile(min(-(-sequences // 8) * 8, batch), 1, _CACHE // 2 if one_way else room)
 
 

@@ -101,7 +101,7 @@ class Strip:
         )
 
     def store(
-        self, whole: Array, x: Array, chain: Chain, tile: Array | int, padding: int, last: Any
+        self, whole: Array, x: Array, chain: Chain, tile: Array | int, padding: Any, last: Any
     ) -> Array:
         """Write a tile `(C, A, ..., W)` into a `(B, T, ...)` array, with `last` in a sequence's last row."""
         if self.problem.lengths is not None:

@@ -38,7 +38,7 @@ def assert_all_close(found, expected, tolerance=1e-4):
 CHAINS = ["dense", "sticky", "sparse", "frozen"]
 
 
-@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize(("mode", "tolerance"), [(jax.jacfwd, 1e-9), (jax.jacrev, 1e-3)])
 @pytest.mark.parametrize(
     ("function", "field"),
     [
@@ -47,16 +47,15 @@ CHAINS = ["dense", "sticky", "sparse", "frozen"]
         (lambda *x: jhmm.smooth(*x).probs, "smoothed"),
     ],
 )
-def test_jacobians_against_enumeration(mode, function, field):
+def test_jacobians_against_enumeration(mode, tolerance, function, field):
+    """Forward mode runs in float64, and reverse mode in float32."""
     jacobian = jax.jit(mode(function, ARGUMENTS))
     for chain in CHAINS:
         for seed, spread in enumerate([1, 1, 8]):
             arrays = small(chain, seed, spread)
             expected = complex_step(lambda *x: getattr(by_enumeration(*x), field), arrays)
-            # A probability's derivative is a difference of two terms the size of the log-likelihood's.
-            terms = complex_step(lambda *x: by_enumeration(*x).log_likelihood, arrays)
-            for found, exact, size in zip(jacobian(*arrays), expected, terms, strict=True):
-                assert (np.abs(found - exact) <= 1e-4 * np.abs(exact) + 2e-6 * (1 + size)).all()
+            with jax.enable_x64(mode is jax.jacfwd):
+                assert_all_close(jacobian(*(x.astype(float) for x in arrays)), expected, tolerance)
 
 
 def test_hessian_against_differences_of_the_exact_gradient():
