@@ -42,8 +42,34 @@ class Mirrored:
 
 
 @dataclass(frozen=True)
+class Counts:
+    """A discrete SciPy distribution."""
+
+    law: Any
+
+    def logpdf(self, y: np.ndarray) -> np.ndarray:
+        return self.law.logpmf(y)
+
+    def rvs(self, size: int, random_state: np.random.Generator) -> np.ndarray:
+        return self.law.rvs(size=size, random_state=random_state)
+
+
+@dataclass(frozen=True)
+class Exponentiated:
+    """The law of `exp(X)`, channel by channel, for X in several channels."""
+
+    law: Any
+
+    def logpdf(self, y: np.ndarray) -> np.ndarray:
+        return self.law.logpdf(np.log(y)) - np.log(y).sum(axis=-1)
+
+    def rvs(self, size: int, random_state: np.random.Generator) -> np.ndarray:
+        return np.exp(self.law.rvs(size=size, random_state=random_state))
+
+
+@dataclass(frozen=True)
 class Case:
-    """A stationary chain, one law (`logpdf`, `rvs`) for each state, the points to fit and the error to beat."""
+    """A stationary chain, a law (`logpdf`, `rvs`) for each state, the points to fit and the error to beat."""
 
     transition: np.ndarray
     laws: Sequence[Any]
@@ -130,4 +156,55 @@ CASES = {
     "skew": Case(sticky(2, 0.9), [stats.lognorm(0.9), stats.gamma(6, scale=0.5)], 1_000, 0.020),
     "five": Case(sticky(5, 0.95), [norm(mean) for mean in range(-2, 3)], 5_000, 0.042),
     "small": Case(np.array([[0.9, 0.1], [0.2, 0.8]]), [norm(), norm(2, 1.5)], 300, 0.050),
+}
+
+
+def correlated(mean: Sequence[float], correlation: float) -> Any:
+    return stats.multivariate_normal(mean, (1 - correlation) * np.eye(len(mean)) + correlation)
+
+
+# Further cases that the method was developed on.
+HARDER = {
+    "edges": Case(sticky(3, 0.9), [stats.uniform(0, 3), stats.expon(1.5), stats.uniform(2.5, 4.5)], 5_000),
+    "modes": Case(
+        sticky(2, 0.9),
+        [Mixture([norm(m, 0.4) for m in (-4, 0, 4)]), Mixture([norm(m, 0.8) for m in (-2, 2)])],
+        3_000,
+    ),
+    "rare": Case(
+        np.array([[0.95, 0.049, 0.001], [0.05, 0.949, 0.001], [0.1, 0.1, 0.8]]),
+        [norm(), norm(3), norm(6.5)],
+        20_000,
+    ),
+    "tails": Case(sticky(2, 0.95), [stats.cauchy(0, 0.5), stats.t(3, 0, 2)], 5_000),
+    "scales": Case(sticky(4, 0.9), [norm(0, 0.01), norm(0.05, 0.01), norm(0, 1), norm(1000, 5)], 4_000),
+    "correlation": Case(sticky(2, 0.95), [Exponentiated(correlated([0, 0], r)) for r in (0.7, -0.3)], 3_000),
+    "counts": Case(
+        sticky(3, 0.9),
+        [Counts(stats.poisson(0.5)), Counts(stats.nbinom(3, 0.4)), Counts(stats.poisson(12))],
+        3_000,
+    ),
+    "ten": Case(sticky(10, 0.9), [stats.laplace(2.0 * m, 0.6) for m in range(10)], 20_000),
+}
+
+# Cases that were first run after the method was fixed.
+UNSEEN = {
+    "cycle": Case(
+        np.array([[0.1, 0.85, 0.05], [0.05, 0.1, 0.85], [0.85, 0.05, 0.1]]),
+        [stats.gumbel_r(0), stats.logistic(1, 0.8), stats.gumbel_l(3)],
+        8_000,
+    ),
+    "triangles": Case(np.array([[0.9, 0.1], [0.25, 0.75]]), [stats.triang(0.15), stats.triang(0.8)], 10_000),
+    "weibull": Case(
+        sticky(3, 0.97), [stats.weibull_min(c, scale=s) for c, s in ((0.7, 1), (2, 1.5), (5, 4))], 2_000
+    ),
+    "arcsine": Case(np.array([[0.3, 0.7], [0.6, 0.4]]), [stats.arcsine(), beta(5, 5)], 30_000),
+    "four_channels": Case(
+        sticky(3, 0.9),
+        [
+            Exponentiated(correlated(m, r))
+            for m, r in (([0, 0, 0, 0], 0.6), ([0, 0, 0, 0], -0.2), ([1, 0, 1, 0], 0.3))
+        ],
+        3_000,
+    ),
 }

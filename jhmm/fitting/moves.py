@@ -8,8 +8,9 @@ import numpy as np
 from scipy.special import expit, xlogy
 
 from jhmm.emissions.cells import Cells, Table, split
+from jhmm.emissions.estimation import fit_shapes
 from jhmm.emissions.shapes import Shapes, correlate
-from jhmm.emissions.smoothness import FLEXIBLE, SIMPLE, fit_shapes
+from jhmm.emissions.smoothness import FLEXIBLE, SIMPLE
 from jhmm.fitting.objective import Parameters, Statistics
 from jhmm.fitting.peaks import gaussian_terms
 

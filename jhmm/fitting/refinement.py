@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jhmm.emissions import Emissions, Learned, smoothness
+from jhmm.emissions import Emissions, Learned, estimation, smoothness
 from jhmm.emissions.arrays import to_host
 from jhmm.emissions.cells import Cells
 from jhmm.emissions.coordinate import stack, unstack
@@ -91,7 +91,7 @@ def refine(
         if layout is not None:
             shapes = run.parameters.emissions
             freedom = smoothness.assess(
-                shapes, layout.table, sums.emissions, smoothness.rigid(runner.cells)
+                shapes, layout.table, sums.emissions, estimation.rigid(runner.cells)
             ).freedom
             emissions = Learned(runner.cells.channels, stack(layout.coordinates), shapes)
         else:
@@ -173,7 +173,7 @@ def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Runn
         best = search.run(best.retuned, best.layout, 6)
     runner, sums = search.runner, best.run.statistics
     like = smoothness.temper(best.retuned.emissions, sums.emissions)
-    shapes = smoothness.translate(parameters.emissions, layout.table, like, best.layout.table)
+    shapes = estimation.translate(parameters.emissions, layout.table, like, best.layout.table)
     return (
         runner.under(assembly.pool_moves(runner.rules, sums.moves)),
         parameters._replace(emissions=shapes),

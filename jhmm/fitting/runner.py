@@ -24,8 +24,14 @@ WORK = 3e7  # steps times states between two looks at the progress
 
 def progress_bar() -> tqdm:
     """Counts passes over the data once a fit has taken a while, on a terminal or in a notebook."""
-    shown = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    return tqdm(desc="fitting", unit=" passes", delay=5, leave=False, disable=not shown)
+    terminal, notebook = sys.stderr is not None and sys.stderr.isatty(), "ipykernel" in sys.modules
+    return tqdm(
+        desc="fitting",
+        unit=" passes",
+        delay=15 if notebook else 2,
+        leave=notebook,
+        disable=not (terminal or notebook),
+    )
 
 
 @dataclasses.dataclass(frozen=True)

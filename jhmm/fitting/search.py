@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jhmm.emissions import smoothness
+from jhmm.emissions import estimation, smoothness
 from jhmm.emissions.cells import Cells, Histograms, Table
 from jhmm.emissions.coordinate import Coordinate, stack
 from jhmm.emissions.smoothness import FLEXIBLE, SIMPLE, Assessment
@@ -78,7 +78,7 @@ class Search:
         sums = run.statistics
         shapes = dataclasses.replace(run.parameters.emissions, sizes=sums.first + sums.moves.sum(axis=0))
         assessment = smoothness.assess(
-            shapes, layout.table, sums.emissions, smoothness.rigid(self.cells) | self.simple
+            shapes, layout.table, sums.emissions, estimation.rigid(self.cells) | self.simple
         )
         return Candidate(
             run._replace(parameters=run.parameters._replace(emissions=shapes)), layout, assessment
@@ -115,7 +115,7 @@ class Search:
         rows = part.y.rows - (self.runner.origin or 0.0)
         codes = cells.encode(rows)
         pooled = cells.histograms(codes, np.ones((len(rows), 1)))
-        layout = Layout.of(cells, [ranked[0][1] for ranked in self._rank(Histograms(pooled, pooled))])
+        layout = Layout.of(cells, [ranked[0][0] for ranked in self._rank(Histograms(pooled, pooled), 4, 1)])
         guesses = starts.guesses(
             rows,
             part.y.lengths,
@@ -133,9 +133,9 @@ class Search:
             guesses += [starts.supervised(known, size)] if complete or not guesses else []
         for weights, transition, simple in guesses:
             histograms = cells.histograms(codes, weights)
-            shapes = smoothness.fit_shapes(cells, layout.table, histograms, SIMPLE if simple else FLEXIBLE)
-            shapes = smoothness.join(
-                cells, [shapes], smoothness.copula_factor(cells, codes, weights, histograms)
+            shapes = estimation.fit_shapes(cells, layout.table, histograms, SIMPLE if simple else FLEXIBLE)
+            shapes = estimation.join(
+                cells, [shapes], estimation.copula_factor(cells, codes, weights, histograms)
             )
             yield Parameters(np.full(size, 1 / size), transition, shapes), layout
 
@@ -150,12 +150,13 @@ class Search:
     def reshape(self, candidate: Candidate) -> Candidate:
         """Try the coordinates in which the present states look simplest."""
         sums, parameters = candidate.run.statistics, candidate.run.parameters
-        ranked = self._rank(sums.emissions)
+        channels, size = sums.emissions.weights.shape[:2]
+        ranked = self._rank(sums.emissions, max(2, 160 // (channels * size)), 3 if channels == 1 else 1)
         tried = [candidate]
-        for choice in list(zip(*ranked, strict=False))[: 3 if len(ranked) == 1 else 1]:
-            _, coordinates, singles = map(list, zip(*choice, strict=True))
+        for choice in zip(*ranked, strict=True):
+            coordinates, singles = map(list, zip(*choice, strict=True))
             if not jax.tree.all(jax.tree.map(np.array_equal, coordinates, candidate.layout.coordinates)):
-                shapes = smoothness.join(self.cells, singles, parameters.emissions.factor)
+                shapes = estimation.join(self.cells, singles, parameters.emissions.factor)
                 start = self.run(
                     parameters._replace(emissions=shapes), Layout.of(self.cells, coordinates), 15
                 )
@@ -244,14 +245,15 @@ class Search:
         layout, moves = Layout.of(cells, [line]), shares[:, triples[:, 0]] @ shares[:, triples[:, 1]].T + 0.1
         histograms = histograms.sum(axis=1, keepdims=True) * np.pad(shares, [(0, 0), (first, 0)])
         start = Parameters(
-            moves.sum(axis=0), moves, smoothness.fit_shapes(cells, layout.table, histograms, SIMPLE)
+            moves.sum(axis=0), moves, estimation.fit_shapes(cells, layout.table, histograms, SIMPLE)
         )
         return dataclasses.replace(self, simple=True).run(start, layout, 30)
 
-    def _rank(self, histograms: Histograms) -> list[list[Any]]:
-        channels, states = histograms.weights.shape[:2]
-        most = max(2, 160 // (channels * states))
-        return [smoothness.rank_coordinates(self.cells, d, histograms, most) for d in range(channels)]
+    def _rank(self, histograms: Histograms, tried: int, kept: int) -> list[list[Any]]:
+        return [
+            estimation.rank_coordinates(self.cells, d, histograms, tried, kept)
+            for d in range(len(histograms.weights))
+        ]
 
     def _moves(self, candidate: Candidate) -> Moves:
         ends = np.stack([self.cells.positions(d, c) for d, c in enumerate(candidate.layout.coordinates)])
