@@ -14,22 +14,25 @@ from jax.sharding import PartitionSpec as Spec
 from jhmm.inference.tiles import Problem
 
 
-def batched(function: Callable[[Problem], Any]) -> Callable[[Problem], Any]:
-    """Make `vmap` add its axis to the problem's sequences, where it fills lanes."""
+def batched(function: Callable) -> Callable:
+    """Make `vmap` add its axis to the sequences, where it fills lanes.
+
+    The function takes a problem, and any further arrays with a leading axis of B or 1.
+    """
     wrapped = custom_vmap(function)
 
     @wrapped.def_vmap
-    def rule(size: int, mapped: list[Problem], problem: Problem) -> tuple[Any, Any]:
+    def rule(size: int, mapped: list, problem: Problem, *more: Any) -> tuple[Any, Any]:
         batch = problem.initial.shape[-2]
 
         def merge(x: Array, is_mapped: bool) -> Array:
             x = x if is_mapped else x[None]
             return jnp.broadcast_to(x, (size, batch, *x.shape[2:])).reshape(size * batch, *x.shape[2:])
 
-        merged = jax.tree.map(merge, problem, mapped[0])
+        merged, *rest = jax.tree.map(merge, [problem, *more], list(mapped))
         if not mapped[0].transition and len(problem.transition) == 1:
             merged = merged._replace(transition=problem.transition)
-        result = jax.tree.map(lambda x: x.reshape(size, batch, *x.shape[1:]), sharded(wrapped)(merged))
+        result = jax.tree.map(lambda x: x.reshape(size, batch, *x.shape[1:]), sharded(wrapped)(merged, *rest))
         return result, jax.tree.map(lambda _: True, result)
 
     return wrapped
@@ -46,10 +49,11 @@ def _everywhere_rule(size: int, mapped: list[bool], condition: Array) -> tuple[A
     return everywhere(condition.all()), False
 
 
-def sharded(function: Callable[[Problem], Any]) -> Callable[[Problem], Any]:
+def sharded(function: Callable) -> Callable:
     """Run on each device's own sequences, if the emissions lie on a mesh."""
 
-    def wrapped(problem: Problem) -> Any:
+    def wrapped(*arguments: Any) -> Any:
+        problem = arguments[0]
         sharding = jax.typeof(problem.log_emissions).sharding
         mesh, batch = sharding.mesh, len(problem.initial)
         named = sharding.spec[0] if isinstance(sharding.spec[0], tuple) else (sharding.spec[0],)
@@ -59,12 +63,14 @@ def sharded(function: Callable[[Problem], Any]) -> Callable[[Problem], Any]:
             if name in named or (kind == AxisType.Auto and divides):
                 axes += (name,)
         if not axes:
-            return function(problem)
-        specs = jax.tree.map(lambda x: Spec(axes) if len(x) == batch else Spec(), problem)
+            return function(*arguments)
+        specs = jax.tree.map(lambda x: Spec(axes) if len(x) == batch else Spec(), arguments)
         if named != (None,):
-            problem = jax.tree.map(lambda x, spec: jax.reshard(x, sharding.update(spec=spec)), problem, specs)
-        return jax.shard_map(function, mesh=mesh, in_specs=(specs,), out_specs=Spec(axes), check_vma=False)(
-            problem
+            arguments = jax.tree.map(
+                lambda x, spec: jax.reshard(x, sharding.update(spec=spec)), arguments, specs
+            )
+        return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=Spec(axes), check_vma=False)(
+            *arguments
         )
 
     return wrapped

@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jhmm.inference.semirings import Semiring
+from jhmm.inference.semirings import Fold, Semiring
 
 _LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -67,19 +66,17 @@ class Extended(Semiring):
     def times(self, a: Wide, b: Wide) -> Wide:
         return Wide(a.mantissa * b.mantissa, a.exponent + b.exponent)
 
-    def add(self, terms: list[Wide]) -> Wide:
-        top = reduce(jnp.maximum, (term.exponent for term in terms))
-        top = jnp.maximum(top, jnp.finfo(top.dtype).min)
-        return _tidy(
-            reduce(jnp.add, (term.mantissa * _power_of_two(term.exponent - top) for term in terms)), top
-        )
+    def total(self, fold: Fold) -> Wide:
+        top = fold(jnp.maximum, lambda term: term.exponent)
+        finite = jnp.maximum(top, jnp.finfo(top.dtype).min)
+        return Wide(fold(jnp.add, lambda term: term.mantissa * _power_of_two(term.exponent - finite)), top)
 
     def divide(self, a: Wide, b: Wide) -> Wide:
         zero = b.mantissa == 0
-        return Wide(a.mantissa / jnp.where(zero, 1, b.mantissa), a.exponent - jnp.where(zero, 0, b.exponent))
+        return _tidy(a.mantissa / jnp.where(zero, 1, b.mantissa), a.exponent - jnp.where(zero, 0, b.exponent))
 
     def ratio(self, a: Wide, b: Wide) -> Array:
-        mantissa, exponent = _tidy(*self.divide(a, b))
+        mantissa, exponent = self.divide(a, b)
         return mantissa * _power_of_two(
             jnp.minimum(exponent, jnp.finfo(exponent.dtype).maxexp - 1 - self.margin)
         )
@@ -104,7 +101,7 @@ class Differentiable(Semiring):
     """
 
     base: Extended
-    unrolled = 2  # keeps the program small
+    unrolled = 1  # keeps the program small
 
     def lift(self, probability: Array) -> Jet:
         allowed = self.base.lift(probability)
@@ -121,8 +118,11 @@ class Differentiable(Semiring):
         second = self.base.times(lax.stop_gradient(a.allowed), b.detour)
         return Jet(self.base.times(a.allowed, b.allowed), self.base.add([first, second]))
 
-    def add(self, terms: list[Jet]) -> Jet:
-        return Jet(*(self.base.add(list(parts)) for parts in zip(*terms, strict=True)))
+    def total(self, fold: Fold) -> Jet:
+        def layer(index: int) -> Wide:
+            return self.base.total(lambda operation, part: fold(operation, lambda term: part(term[index])))
+
+        return Jet(layer(0), layer(1))
 
     def divide(self, a: Jet, b: Jet) -> Jet:
         # Only rescales a message: the detours of the divisor would cancel in every result.

@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jhmm.inference import arguments
-from jhmm.inference.engine import Request, solve
-from jhmm.inference.passes import Answer
+from jhmm.inference.engine import solve
+from jhmm.inference.passes import Answer, Request
 
 
 class Posterior(NamedTuple):
@@ -44,13 +44,13 @@ def log_likelihood(
     dense: bool = False,
     schedule: str | None = None,
 ) -> Array:
-    """The log-likelihood `(...)`: log Σₓ initial(x₁) Π transition(xₜ, xₜ₊₁) Π emissionₜ(xₜ).
+    """The log-likelihood `(...)`: the logarithm of the total weight of all paths.
 
-    It is -inf for an impossible sequence, and NaN if an input is. Its gradient takes one forward-backward pass.
+    It is -inf for an impossible sequence, and NaN if an input is. Its gradient takes one pass each way.
 
     Args:
         initial: `(K,)` or `(B, K)`, the law of the first step.
-        transition: probabilities with rows that sum to one: `(K, K)`, `(T-1, K, K)` or `(B, T-1, K, K)`,
+        transition: probabilities whose rows sum to one: `(K, K)`, `(T-1, K, K)` or `(B, T-1, K, K)`,
             where B and T-1 may be 1. Entry t leads from step t to step t+1.
         log_emissions: `(T, K)` or `(B, T, K)`. Results have its dtype.
         lengths: `(B,)`. What lies beyond a sequence's length changes no result and no gradient.

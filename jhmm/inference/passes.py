@@ -19,6 +19,13 @@ ONE_WAY = ("likelihood", "filter", "messages")
 _FEW_STATES = 8  # up to which pairs of states are summed step by step, and not as one product
 
 
+class Request(NamedTuple):
+    query: str
+    dense: bool | None  # whether scaled probabilities are exact, or None to look at run time
+    schedule: str | None
+    best: bool = False  # the best path alone, not the sum over all
+
+
 class Answer(NamedTuple):
     """The fields that a query does not ask for are None."""
 

@@ -55,7 +55,14 @@ class Plan:
         return self._transpose(x, x.size // x.shape[-1], (x.shape[-1], len(x), *x.shape[2:-1]))
 
     def scan(self, body: Callable, carry: Any, xs: Any, reverse: bool) -> Any:
-        loop = partial(lax.scan, body if self.hinted else jax.checkpoint(body), carry, xs, reverse=reverse)
+        # A transpose then stores only the carries.
+        loop = partial(
+            lax.scan,
+            body if self.hinted else jax.checkpoint(body, prevent_cse=False),
+            carry,
+            xs,
+            reverse=reverse,
+        )
         return hints.as_one_kernel(loop) if self.hinted and self.lanes_last else loop()
 
     def _transpose(self, x: Array, rows: int, shape: tuple[int, ...]) -> Array:
@@ -65,14 +72,40 @@ class Plan:
         return hints.apart(transpose, x) if self.hinted and 1 < rows < x.size else transpose(x)
 
 
-def plan(schedule: str, shape: tuple[int, ...], *, forgets: bool = False, one_way: bool = False) -> Plan:
-    """The plan for log emissions of a given shape. `one_way` says that no backward pass will follow."""
+def on_platform(
+    function: Callable[[Plan], Any], schedule: str | None, shape: tuple[int, ...], **options: bool
+) -> Any:
+    """Call a function with the plan for the platform that it is compiled for, unless a schedule is forced."""
+
+    def using(schedule: str) -> Any:
+        return function(plan(schedule, shape, **options))
+
+    if schedule:
+        return using(schedule)
+    return lax.platform_dependent(cpu=partial(using, "tiled"), default=partial(using, "parallel"))
+
+
+def plan(
+    schedule: str,
+    shape: tuple[int, ...],
+    *,
+    forgets: bool = False,
+    one_way: bool = False,
+    plain: bool = False,
+) -> Plan:
+    """The plan for log emissions of a given shape.
+
+    `one_way` says that no backward pass follows. A `plain` plan is one unhinted tile, for JAX to transpose.
+    """
     batch, length, states = shape
     steps = max(length - 1, 1)
-    if schedule == "tiled":
-        return _tiled(batch, steps, states, forgets, one_way)
     whole = Plan(batch, 1, steps, lanes_last=states <= UNROLLED)
-    return _parallel(whole, states) if schedule == "parallel" else whole
+    if schedule == "parallel":
+        return _parallel(whole, states)
+    if schedule == "sequential":
+        return whole
+    tiled = _tiled(batch, steps, states, forgets, one_way)
+    return replace(whole, chunks=tiled.chunks, steps=-(-steps // tiled.chunks)) if plain else tiled
 
 
 def _tiled(batch: int, steps: int, states: int, forgets: bool, one_way: bool) -> Plan:

@@ -6,7 +6,7 @@ matrices `(A, K, K, W)`, where A and W are lanes, which the arithmetic never mix
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -15,6 +15,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 Element = Any
+Fold = Callable[[jnp.ufunc, Callable[[Element], Array]], Array]
+"""`fold(operation, part)` reduces `part(term)` over some terms."""
 
 UNROLLED = 32
 """Sums over at most this many states are written out term by term, so that they fuse and vectorise."""
@@ -22,18 +24,12 @@ UNROLLED = 32
 
 def add_up(x: Array, axis: int) -> Array:
     """The sum over a state axis, which is kept."""
-    return _fold(jnp.add, jnp.sum, x, axis)
+    return Scaled().sum(x, axis)
 
 
 def largest(x: Array, axis: int) -> Array:
     """The maximum over a state axis, which is kept."""
-    return _fold(jnp.maximum, jnp.max, x, axis)
-
-
-def _fold(binary: Callable, reduction: Callable, x: Array, axis: int) -> Array:
-    if x.shape[axis] > UNROLLED:
-        return reduction(x, axis, keepdims=True)
-    return reduce(binary, (lax.index_in_dim(x, i, axis) for i in range(x.shape[axis])))
+    return MaxPlus().sum(x, axis)
 
 
 def where(mask: Array, a: Element, b: Element) -> Element:
@@ -57,6 +53,10 @@ def smallest_scaled(dtype: DTypeLike) -> float:
     return 2.0 ** (jnp.finfo(dtype).minexp // 3)
 
 
+def is_dense(probabilities: Array) -> Array:
+    return (probabilities >= smallest_scaled(probabilities.dtype)).all()
+
+
 class Semiring(ABC):
     """Non-negative numbers in some representation."""
 
@@ -75,23 +75,21 @@ class Semiring(ABC):
     def times(self, a: Element, b: Element) -> Element: ...
 
     @abstractmethod
-    def add(self, terms: list[Element]) -> Element: ...
+    def total(self, fold: Fold) -> Element:
+        """The sum of the terms that `fold` runs over."""
 
     @abstractmethod
     def divide(self, a: Element, b: Element) -> Element: ...
 
+    def add(self, terms: list[Element]) -> Element:
+        return self.total(lambda operation, part: reduce(operation, map(part, terms)))
+
     def sum(self, a: Element, axis: int) -> Element:
         """The sum over an axis, which is kept."""
         size = leaf(a).shape[axis]
-
-        def part(start: int, stop: int) -> Element:
-            return jax.tree.map(lambda x: lax.slice_in_dim(x, start, stop, axis=axis), a)
-
-        if size <= self.unrolled:
-            return self.add([part(i, i + 1) for i in range(size)])
-        half = size // 2
-        total = self.sum(self.add([part(0, half), part(half, 2 * half)]), axis)
-        return self.add([total, part(size - 1, size)]) if size % 2 else total
+        if size > min(self.unrolled, UNROLLED):
+            return self.total(lambda operation, part: operation.reduce(part(a), axis=axis, keepdims=True))
+        return self.add([jax.tree.map(partial(lax.index_in_dim, index=i, axis=axis), a) for i in range(size)])
 
     def ratio(self, a: Element, b: Element) -> Array:
         """The quotient as an ordinary float."""
@@ -156,11 +154,8 @@ class Scaled(Semiring):
     def times(self, a: Array, b: Array) -> Array:
         return a * b
 
-    def add(self, terms: list[Array]) -> Array:
-        return reduce(jnp.add, terms)
-
-    def sum(self, a: Array, axis: int) -> Array:
-        return add_up(a, axis)
+    def total(self, fold: Fold) -> Array:
+        return fold(jnp.add, lambda term: term)
 
     def divide(self, a: Array, b: Array) -> Array:
         return _quotient(a, b)
@@ -205,11 +200,8 @@ class MaxPlus(Semiring):
     def times(self, a: Array, b: Array) -> Array:
         return a + b
 
-    def add(self, terms: list[Array]) -> Array:
-        return reduce(jnp.maximum, terms)
-
-    def sum(self, a: Array, axis: int) -> Array:
-        return largest(a, axis)
+    def total(self, fold: Fold) -> Array:
+        return fold(jnp.maximum, lambda term: term)
 
     def divide(self, a: Array, b: Array) -> Array:
         return a - jnp.maximum(b, jnp.finfo(b.dtype).min)

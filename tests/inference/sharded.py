@@ -40,6 +40,8 @@ def check(mesh):
     for pairs, _ in gradients:
         total = sum(x.transition_gradient.sum(0) for x in expected)
         assert_allclose(pairs.addressable_shards[0].data, total, rtol=1e-5)
+    squares = jax.grad(lambda *x: (jax.vmap(one, (None, 0, 0))(*x) ** 2).sum(), (0, 1))
+    assert run(squares)[1].sharding.is_equivalent_to(split, 3)
     direct = jhmm.smooth(initial[0], transition, placed, lengths=ends).probs
     for probs in (direct, run(jax.vmap(one, (None, 0, 0))), *(x[1] for x in gradients)):
         assert probs.sharding.is_equivalent_to(split, 3)

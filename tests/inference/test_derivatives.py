@@ -117,6 +117,50 @@ def test_padding_and_failures_leave_other_gradients_alone():
         assert all(np.isfinite(x).all() for x in gradient(initial, transition, logs, np.array([4, 6, 6])))
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: jax.grad(lambda x: jax.vmap(f)(x).sum()),
+        lambda f: jax.vmap(jax.grad(f)),
+    ],
+)
+def test_gradient_of_the_smoother_commutes_with_vmap(transform):
+    initial, transition, logs = draw(0, 2, 4, 3)
+    found = transform(lambda x: jhmm.smooth(initial[0], transition, x).probs[1, 2])(logs)
+    for b in range(2):
+        expected = complex_step(lambda x: by_enumeration(initial[0], transition, x).smoothed[1, 2], [logs[b]])
+        assert_all_close([found[b]], expected)
+
+
+def test_second_derivative_of_the_smoother():
+    initial, transition, logs = small("dense")
+    direction = np.random.default_rng(0).standard_normal(logs.shape).astype(np.float32)
+    gradient = jax.grad(lambda x: jhmm.smooth(initial, transition, x).probs[1, 2])
+    ahead, behind = (
+        complex_step(lambda x: by_enumeration(initial, transition, x).smoothed[1, 2], [logs + h * direction])[
+            0
+        ]
+        for h in np.array([1e-6, -1e-6])
+    )
+    found = jax.grad(lambda x: (gradient(x) * direction).sum())(logs)
+    assert_all_close([found], [(ahead - behind) / 2e-6])
+
+
+def test_gradient_of_the_counts():
+    initial, transition, logs = small("dense")
+    found = jax.grad(lambda x: jhmm.transition_counts(initial, x, logs)[0, 1])(transition)
+    ahead, behind = (
+        np.array(
+            [
+                by_logarithms(initial, transition + x, logs).counts[0, 1]
+                for x in h * np.eye(9).reshape(9, 3, 3)
+            ]
+        )
+        for h in (1e-6, -1e-6)
+    )
+    assert_all_close([found.ravel()], [(ahead - behind) / 2e-6])
+
+
 def test_gradient_through_the_chunked_smoother():
     initial, transition, logs = draw(0, 2, 50, 3)
     weights = np.random.default_rng(0).standard_normal(logs.shape)

@@ -1,0 +1,97 @@
+"""Time the array functions beside dynamax and hmmlearn: `python -m bench.speed`.
+
+Each cell gives our nanoseconds a step, then the fastest peer's time over ours. Results are checked to
+agree before they are timed, and compiling is reported apart.
+"""
+
+import argparse
+from collections import defaultdict
+from functools import partial
+
+import jax
+import numpy as np
+from scipy.stats import gmean
+
+from bench import engines
+from bench.timing import describe_machine, print_header, print_row, seconds
+
+SHAPES = [
+    (1, 1000, 3),
+    (1, 10**6, 2),
+    (1, 10**6, 4),
+    (1, 200_000, 16),
+    (1024, 1000, 2),
+    (1024, 1000, 4),
+    (256, 1000, 16),
+    (64, 1000, 64),
+]
+
+
+def random_shapes(count, seed):
+    """B to 10^4, T from 50 to 10^7 and K from 2 to 128, each log-uniform, within what the peers can hold."""
+    rng = np.random.default_rng(seed)
+    while count:
+        batch, length, states = np.exp(rng.uniform(np.log([0.3, 50, 2]), np.log([1e4, 1e7, 129]))).astype(int)
+        if max(batch, 1) * length * states**2 <= 1e8:
+            count -= 1
+            yield max(int(batch), 1), int(length), int(states)
+
+
+def peers(job, arrays, chain):
+    """Calls to each peer that does the job. With zeros in the chain, the bar is hmmlearn's exact default."""
+    batch, length, states = arrays[2].shape
+    host = [np.asarray(x, float) for x in arrays]
+    host[:2] = [x / x.sum(-1, keepdims=True) for x in host[:2]]
+    if chain == "sparse":
+        return {"hmmlearn": partial(engines.hmmlearn(job, "log"), *host)}
+    found = {"dynamax": partial(engines.dynamax(job), *arrays)}
+    if job == "smooth" and states <= 4 and batch * length <= 10**5:  # beyond that it is always the slower one
+        found["dynamax parallel"] = partial(engines.dynamax_parallel(job), *arrays)
+    if engines.hmmlearn(job) and (batch < 32 or job == "viterbi"):  # likewise
+        found["hmmlearn"] = partial(engines.hmmlearn(job), *host)
+    return found
+
+
+def compare(job, arrays, options):
+    """Our seconds, the fastest peer's, and our seconds of compiling."""
+    ours = partial(engines.ours(job, options.interface), *arrays)
+    others = peers(job, arrays, options.chain)
+    own, compiling = seconds(ours, options.budget)
+    # A peer's float32 drifts over long sequences, so the most exact one is the judge.
+    engines.check_agreement(job, ours(), others.get("hmmlearn", next(iter(others.values())))())
+    best = min(seconds(call, options.budget)[0] for call in others.values())
+    return min(own, seconds(ours, options.budget)[0]), best, compiling
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--random", type=int, help="draw this many shapes in place of the fixed ones")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", nargs="+", default=engines.JOBS, choices=(*engines.JOBS, "pipeline"))
+    parser.add_argument("--interface", default="jit", choices=("jit", "direct", "vmap"))
+    parser.add_argument("--chain", default="dense", choices=("dense", "sticky", "sparse"))
+    parser.add_argument("--dtype", default="float32", choices=("float32", "float64"))
+    parser.add_argument("--budget", type=float, default=0.15, help="seconds of repeats for each timing")
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", options.dtype == "float64")
+    jobs = [job for job in options.jobs if options.chain != "sparse" or engines.hmmlearn(job)]
+
+    print(f"{describe_machine()}; {options.dtype}, {options.chain} chains, {options.interface}")
+    print_header("B, T, K", *jobs)
+    ratios, compile_times = defaultdict(list), defaultdict(list)
+    for shape in random_shapes(options.random, options.seed) if options.random else SHAPES:
+        arrays = jax.device_put(engines.draw(*shape, options.chain, options.dtype))
+        cells = []
+        for job in jobs:
+            own, best, compiling = compare(job, arrays, options)
+            ratios[job].append(best / own)
+            compile_times[job].append(compiling)
+            cells.append(f"{own / shape[0] / shape[1] * 1e9:.0f} ns, {best / own:.1f}x")
+        print_row(", ".join(map(str, shape)), *cells)
+    print_row("geometric mean", *(f"{gmean(ratios[job]):.1f}x" for job in jobs))
+    print_row("worst", *(f"{min(ratios[job]):.1f}x" for job in jobs))
+    print_row("median compile", *(f"{np.median(compile_times[job]):.1f} s" for job in jobs))
+
+
+if __name__ == "__main__":
+    main()

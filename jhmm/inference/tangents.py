@@ -1,0 +1,91 @@
+"""Derivatives of probabilities, counts and gradients, by differentiating the recursion itself."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jhmm.inference.batching import batched, everywhere
+from jhmm.inference.extended import Differentiable, Extended
+from jhmm.inference.linear import Map, linear
+from jhmm.inference.passes import Answer, Request, answer
+from jhmm.inference.schedule import Plan, on_platform
+from jhmm.inference.semirings import Scaled, Semiring, is_dense
+from jhmm.inference.tiles import Problem
+
+SLOPES = {"initial": "initial", "transition": "pairs", "log_emissions": "steps"}
+"""The field of a "gradient" answer that holds the slope in each field of the problem."""
+
+
+def tangent(request: Request, problem: Problem, result: Answer, moved: dict[str, Array]) -> dict[str, Array]:
+    """How the fields of `result` other than the log-likelihood change as fields of the problem move."""
+    impossible = lax.stop_gradient(result.log_likelihood) == -jnp.inf
+    problem = problem._replace(lengths=jnp.where(impossible, 0, problem.ends))
+    source = {name: getattr(problem, name) for name in moved}
+    target = {name: x for name in SLOPES.values() if (x := getattr(result, name)) is not None}
+    pull = _by_symmetry if request.query in ("smooth", "gradient") else _pull
+    function = Map(partial(_push, request), partial(pull, request, tuple(moved)))
+    return linear(function, problem, moved, *lax.stop_gradient((source, target)))
+
+
+def _push(request: Request, problem: Problem, moved: dict, plain: bool) -> dict:
+    def push(problem: Problem, moved: dict) -> dict:
+        def jvp(function: Callable, point: dict) -> dict:
+            return jax.jvp(function, (point,), (moved,))[1]
+
+        # Under vmap, or in a transpose, each sequence may move a shared matrix its own way.
+        matrices = moved.get("transition", problem.transition)
+        problem = problem._replace(transition=jnp.broadcast_to(problem.transition, matrices.shape))
+        return _differentiate(request, problem, tuple(moved), jvp, plain)
+
+    return push(problem, moved) if plain else batched(push)(problem, moved)
+
+
+def _by_symmetry(request: Request, names: tuple, problem: Problem, cotangents: dict, plain: bool) -> dict:
+    """These results are the gradient of the log-likelihood. Its Hessian is its own transpose."""
+    moved = {name: cotangents[field] for name, field in SLOPES.items() if field in cotangents}
+    query = "smooth" if names == ("log_emissions",) else "gradient"
+    found = _push(request._replace(query=query), problem, moved, plain)
+    if "pairs" in found and len(problem.transition) == 1:
+        found["pairs"] = found["pairs"].sum(0, keepdims=True)
+    return {name: found[SLOPES[name]] for name in names}
+
+
+def _pull(request: Request, names: tuple, problem: Problem, cotangents: dict, plain: bool) -> dict:
+    def vjp(function: Callable, point: dict) -> dict:
+        _, pull = jax.vjp(
+            lambda point: {name: x for name, x in function(point).items() if name in cotangents}, point
+        )
+        return pull(cotangents)[0]
+
+    return _differentiate(request, problem, names, vjp, plain=True)
+
+
+def _differentiate(request: Request, problem: Problem, names: tuple, mode: Callable, plain: bool) -> dict:
+    """Apply `mode(function, point)` to the query as a function of the named fields, in exact arithmetic."""
+    batch, length, _ = problem.log_emissions.shape
+    wide = Extended(margin=8 + (batch * length).bit_length())  # room to sum over the steps
+    at_zeros = names != ("log_emissions",)
+
+    def run(ring: Semiring) -> dict:
+        def function(plan: Plan, point: dict) -> dict:
+            moved = problem._replace(**point)
+            # Padding is only selected away, which keeps a NaN out of values but not out of cotangents.
+            logs = jnp.where(moved.valid[..., None], moved.log_emissions, 0) if plain else moved.log_emissions
+            result = answer(request.query, moved._replace(log_emissions=logs), plan, ring)
+            return {name: x for name in SLOPES.values() if (x := getattr(result, name)) is not None}
+
+        point = {name: getattr(problem, name) for name in names}
+        schedule = "sequential" if isinstance(ring, Differentiable) else request.schedule
+        shape = problem.log_emissions.shape
+        return on_platform(lambda plan: mode(partial(function, plan), point), schedule, shape, plain=plain)
+
+    exact = partial(run, Differentiable(wide) if at_zeros else wide)
+    if request.dense is False:
+        return exact()
+    if request.dense and "initial" not in names:
+        return run(Scaled())
+    dense = is_dense(problem.transition) & (is_dense(problem.initial) if "initial" in names else True)
+    return lax.cond(everywhere(dense), partial(run, Scaled()), exact)
