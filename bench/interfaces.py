@@ -78,10 +78,14 @@ def model_methods(rng, shape):
     rows, lengths = model.sample(0, batch * length)[1].astype(float), [length] * batch
     y = rows.reshape(batch, length, channels)
     jobs = {
-        "smooth": (lambda y: model.smooth(y).probs, peer.predict_proba, lambda *x: other.smoother(*x).smoothed_probs),
+        "smooth": (
+            lambda y: model.smooth(y).probs,
+            peer.predict_proba,
+            lambda *x: other.smoother(*x).smoothed_probs,
+        ),
         "likelihood": (model.log_likelihood, peer.score, other.marginal_log_prob),
         "viterbi": (lambda y: model.viterbi(y).states, peer.predict, other.most_likely_states),
-    }  # fmt: skip
+    }
     for job in "smooth", rng.choice(["likelihood", "viterbi"]):
         ours, hmmlearn, dynamax = jobs[job]
         references = {

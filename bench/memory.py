@@ -44,8 +44,9 @@ def viterbi(y, folder):
     return f"log probability {truth().viterbi(y, out=out).log_prob / len(y):.4f} a step"
 
 
-def fit(y, _):
-    result = jhmm.fit(y, STATES)
+def em(y, _):
+    start = jhmm.fit(np.array(y[:5000]), STATES).model
+    result = jhmm.refine(start, y, adapt=False, max_iterations=2)
     error = np.abs(np.asarray(result.model.transition) - np.asarray(truth().transition)).max()
     return f"{result.iterations} iterations; transitions within {error:.0e} of the truth"
 
@@ -58,7 +59,7 @@ def measure(job, folder):
 
 
 def main():
-    jobs = {job.__name__: job for job in (smooth, viterbi, fit)}
+    jobs = {job.__name__: job for job in (smooth, viterbi, em)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--points", type=float, default=1e8, help="each takes 17 bytes of temporary files")
     parser.add_argument("--only", nargs="+", choices=jobs, default=jobs)

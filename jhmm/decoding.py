@@ -22,8 +22,8 @@ MATRIX_ENTRIES = 2**23
 class Steps(NamedTuple):
     """Observations `(B, T, D)`, lengths `(B,)`, and covariates `(B, T, C)` or None."""
 
-    y: Array
-    lengths: Array
+    y: Any
+    lengths: Any
     x: Any = None
 
 
@@ -95,26 +95,34 @@ def run(job: str, chain: Chain, steps: Steps, key: Array | None = None) -> tuple
     y = jnp.where(jnp.arange(y.shape[0] * size).reshape(-1, 1, size, 1) < steps.y.shape[1], y, jnp.nan)
     starts = size * np.arange(len(y), dtype=np.int32)
     blocks = Steps(y, jnp.clip(steps.lengths[None] - starts[:, None], 0, size), x)
-    results, total = in_blocks(job, chain, chain.opening(steps.y), blocks, key, _scan)
-    return None if results is None else join_steps(results, steps.y.shape[1]), total
+
+    # With checkpoints, gradients rebuild each block's matrices, and so never hold them all.
+    def forward(step: Callable, carry: Boundary) -> Any:
+        return lax.scan(jax.checkpoint(step), carry, blocks)[1]
+
+    def backward(step: Callable, carry: Array, boundaries: Boundary) -> Array:
+        inputs = blocks, boundaries, jnp.arange(len(y), dtype=jnp.int32)
+        results = lax.scan(jax.checkpoint(lambda carry, x: step(carry, *x)), carry, inputs, reverse=True)[1]
+        return join_steps(results, steps.y.shape[1])
+
+    return in_blocks(job, chain, chain.opening(steps.y), key, forward, backward)
 
 
 def in_blocks(
-    job: str, chain: Chain, start: Boundary, blocks: Any, key: Any, scan: Callable
+    job: str, chain: Chain, start: Boundary, key: Any, forward: Callable, backward: Callable
 ) -> tuple[Any, Any]:
     """Pass forward to find each block's boundary, then solve the blocks from the last to the first.
 
-    `scan(step, carry, blocks, extras, reverse)` loops over the blocks, on the device or on the host.
+    `forward(step, carry)` and `backward(step, carry, boundaries)` are the loops over the blocks, which may
+    run on the device or on the host.
     """
-    boundaries, totals = scan(partial(_cross, job == "viterbi", chain), start, blocks, None, False)
+    boundaries, totals = forward(partial(_cross, job == "viterbi", chain), start)
     total = totals.sum(axis=0)
     if isinstance(total, jax.core.Tracer):
         total = jnp.where(jnp.isfinite(total), total, lax.stop_gradient(total))
     if job == "log_likelihood":
         return None, total
-    step = partial(_settle, job, chain, key, total)
-    extras = boundaries, np.arange(len(totals), dtype=np.int32)
-    return scan(step, start.message, blocks, extras, True), total
+    return backward(partial(_settle, job, chain, key, total), start.message, boundaries), total
 
 
 def advance(
@@ -182,15 +190,23 @@ def _with_prior(chain: Chain, prior: Array, steps: Steps, ahead: Array | None = 
 
 
 @partial(jax.jit, static_argnums=0)
-def _cross(best: bool, chain: Chain, before: Boundary, steps: Steps, _: None) -> tuple[Boundary, Any]:
+def _cross(best: bool, chain: Chain, before: Boundary, steps: Steps) -> tuple[Boundary, Any]:
     _, after, total = advance(chain, before, steps, best)
     return after, (before, total)
 
 
 @partial(jax.jit, static_argnums=0)
-def _settle(job: str, chain: Chain, key: Any, total: Array, ahead: Array, steps: Steps, extras: Any) -> tuple:
+def _settle(
+    job: str,
+    chain: Chain,
+    key: Any,
+    total: Array,
+    ahead: Array,
+    steps: Steps,
+    before: Boundary,
+    number: Array,
+) -> tuple:
     """Solve a block given `ahead`, the log weight of the later blocks for each state of its last step."""
-    before, number = extras
     prior, link = _prior(chain, before, steps, job == "viterbi")
     densities = _with_prior(chain, prior, steps, ahead)
     key = None if key is None else jax.random.fold_in(key, number)
@@ -203,10 +219,3 @@ def _settle(job: str, chain: Chain, key: Any, total: Array, ahead: Array, steps:
         gain = jnp.where(possible, safe_log(first) - jnp.where(possible, prior, 0), -jnp.inf)
         ahead = jnp.where(possible.any(axis=1, keepdims=True), log_sum(link + gain[:, None], 2), 0)
     return ahead, mark_failures(results, total, steps)
-
-
-def _scan(step: Callable, carry: Any, blocks: Steps, extras: Any, reverse: bool) -> Any:
-    """Gradients rebuild each block's matrices, and so never hold them all."""
-    return lax.scan(
-        jax.checkpoint(lambda carry, x: step(carry, *x)), carry, (blocks, extras), reverse=reverse
-    )[1]

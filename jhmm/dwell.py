@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jhmm import jobs
 from jhmm.datasets import Dataset
 from jhmm.decoding import Chain
 from jhmm.prediction import private_key
@@ -84,7 +85,7 @@ def dwell_times(data: Dataset, seed: int) -> DwellTimes:
     """
     y, size = data.y.host(), data.chain.size
     data = dataclasses.replace(data, y=y, x=data.x and data.x.host())
-    paths, _ = data.run("sample_states", key=private_key(seed))
+    paths, _ = jobs.run("sample_states", data, key=private_key(seed))
     states = np.concatenate(paths if y.form == "list" else [paths.ravel()])
     if (states < 0).any():
         raise ValueError("y is impossible under this model, so it has no dwell times")

@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm import dwell, parameters, prediction, storage, streaming, transitions
+from jhmm import dwell, jobs, parameters, prediction, storage, streaming, transitions
 from jhmm.datasets import Dataset
 from jhmm.decoding import Chain
 from jhmm.emissions.base import Emissions, assemble, pytree, take
@@ -91,17 +90,17 @@ class HMM:
     def log_emissions(self, y: Any, *, covariates: Any = None) -> Any:
         """Each state's log density `(..., T, K)` in the units of y; 0 at a missing step."""
         chain = dataclasses.replace(self._chain, regression=None)
-        return Dataset.read(chain, self.names, self.origin, y, None).run("log_emissions")[0]
+        return jobs.run("log_emissions", Dataset.read(chain, self.names, self.origin, y, None))[0]
 
     @_over_iterators
     def log_likelihood(self, y: Any, *, covariates: Any = None) -> Any:
         """log p(y): a scalar, or `(B,)` for a batch or list."""
-        return self._read(y, covariates).run("log_likelihood")[1]
+        return jobs.run("log_likelihood", self._read(y, covariates))[1]
 
     @_over_iterators
     def filter(self, y: Any, *, covariates: Any = None, out: Any = None) -> Posterior:
         """`.probs (..., T, K)`, P(state at t | y up to t), and `.log_likelihood`. See `smooth` for `out`."""
-        return Posterior(*self._read(y, covariates).run("filter", out=out))
+        return Posterior(*jobs.run("filter", self._read(y, covariates), out=out))
 
     @_over_iterators
     def smooth(self, y: Any, *, covariates: Any = None, lag: int | None = None, out: Any = None) -> Posterior:
@@ -110,7 +109,7 @@ class HMM:
         `out` is a NumPy array, perhaps memory-mapped, to write the probabilities to a block at a time.
         """
         if lag is None:
-            return Posterior(*self._read(y, covariates).run("smooth", out=out))
+            return Posterior(*jobs.run("smooth", self._read(y, covariates), out=out))
         if out is not None:
             raise ValueError("lag= does not take out=: use start(lag=...) and update for a long series")
         return streaming.smooth(self._read(y, covariates), _count("lag", lag, 0))
@@ -118,11 +117,11 @@ class HMM:
     @_over_iterators
     def viterbi(self, y: Any, *, covariates: Any = None, out: Any = None) -> Path:
         """The likeliest path `.states (..., T)`, and its joint `.log_prob` with y. See `smooth` for `out`."""
-        return Path(*self._read(y, covariates).run("viterbi", out=out))
+        return Path(*jobs.run("viterbi", self._read(y, covariates), out=out))
 
     def sample_states(self, key: Array | int, y: Any, *, covariates: Any = None) -> Any:
         """A path `(..., T)` drawn from its law given y."""
-        return self._read(y, covariates).run("sample_states", key=_key(key))[0]
+        return jobs.run("sample_states", self._read(y, covariates), key=_key(key))[0]
 
     def sample(self, key: Array | int, length: int, *, covariates: Any = None) -> tuple[Any, Any]:
         """Simulate states `(length,)` and observations `(length, D)`. `key` is a JAX key or a seed."""
@@ -157,9 +156,10 @@ class HMM:
         If the stream was started with a `lag`, each row is instead the law of the step `lag` earlier given
         all up to this one, and NaN until there is such a step.
         """
-        if isinstance(chunk, int | float) or getattr(chunk, "ndim", None) == 0:
-            chunk = (jnp if isinstance(chunk, jax.Array) else np).reshape(chunk, 1)
-        elif len(chunk) == 0:
+        if not isinstance(state, streaming.Stream):
+            raise TypeError(f"state must come from start() or update(), but is a {type(state).__name__}")
+        chunk, covariates = _as_steps(chunk), _as_steps(covariates)
+        if len(chunk) == 0:
             return state, np.zeros((0, self.num_states), self.transition.dtype)
         return streaming.update(state, self._read(chunk, covariates))
 
@@ -236,6 +236,12 @@ def _count(name: str, value: Any, least: int) -> int:
             f"{name} must be a whole number of at least {least} (static under jit), not {value!r}"
         )
     return operator.index(value)
+
+
+def _as_steps(value: Any) -> Any:
+    """A lone number as a sequence of one step."""
+    value = np.asarray(value) if isinstance(value, int | float) else value
+    return value.reshape(1) if getattr(value, "ndim", None) == 0 else value
 
 
 def _key(key: Any) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
-from jhmm import decoding
+from jhmm import decoding, jobs
 from jhmm.datasets import Dataset, check_values
 from jhmm.decoding import Chain, Steps
 from jhmm.emissions.base import Emissions, log_emissions, pytree
@@ -94,7 +94,7 @@ def forecast(chain: Chain, names: Names, origin: Origin, y: Any, horizon: int, c
     if covariates is not None and chain.regression is not None:
         what = f"covariates (the past, then {horizon} future rows)"
         covariates = parse_like(longer, covariates, what, names=chain.regression.names)
-    probs, _ = Dataset.read(chain, names, origin, longer, covariates).run("filter")
+    probs, _ = jobs.run("filter", Dataset.read(chain, names, origin, longer, covariates))
     if past.form == "list":
         probs = (jnp if is_traced(probs) else np).stack([each[-horizon:] for each in probs])
     channels = () if past.flat else (past.num_channels,)

@@ -14,7 +14,7 @@ from jhmm.decoding import Boundary, Chain, Steps
 from jhmm.emissions.base import pytree
 from jhmm.inference import Posterior
 from jhmm.observations import is_traced
-from jhmm.transitions import log_sum, safe_log
+from jhmm.transitions import check_covariates, log_sum, safe_log
 
 
 @pytree
@@ -53,6 +53,8 @@ def update(stream: Stream, data: Dataset) -> tuple[Stream, Any]:
         )
     if np.shape(stream.messages)[-1] != data.chain.size:
         raise ValueError("this state belongs to a model with another number of states")
+    if data.x is not None and data.x.readable and not is_traced(stream):
+        check_covariates(data.x, continued=bool(np.any(stream.held)))
     parts = [stream] * len(y.groups)
     if batch and not y.on_device:
         xp = jnp if is_traced(stream) else np

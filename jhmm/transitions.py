@@ -97,7 +97,7 @@ class Regression:
         parsed = parse_like(
             observations, covariates, "covariates", names=self.names, channels=len(self.centre)
         )
-        if not is_traced(parsed.data):
+        if parsed.readable:
             check_covariates(parsed)
         return parsed
 
@@ -139,10 +139,12 @@ class Regression:
         return "\n".join(lines)
 
 
-def check_covariates(covariates: Observations) -> None:
-    """Raise unless every covariate that drives a transition is finite. A sequence's first row drives none."""
+def check_covariates(covariates: Observations, continued: bool = False) -> None:
+    """Raise unless the covariates are finite. A first row drives no move, unless a stream is `continued`."""
+    if covariates.form != "list" and np.isfinite(np.asarray(covariates.data).sum(dtype=np.float64)):
+        return  # with no copy, since the data may be a memory map
     bad = ~np.isfinite(covariates.rows)
-    bad[np.cumsum(covariates.lengths) - covariates.lengths] = False
+    bad[np.cumsum(covariates.lengths) - covariates.lengths] &= continued
     if bad.any():
         row, channel = np.argwhere(bad)[0]
         raise ValueError(

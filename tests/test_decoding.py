@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jhmm import datasets, decoding
+from jhmm import decoding, jobs
 from tests.models import ONE_WAY, TRANSITION, Exact, build, close, densities, revival, series
 
 X = np.random.default_rng(1).normal(0, 0.5, 100)
@@ -12,8 +12,8 @@ X = np.random.default_rng(1).normal(0, 0.5, 100)
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(datasets, "BLOCK", 1)
-    monkeypatch.setattr(datasets, "WHOLE", 100)
+    monkeypatch.setattr(jobs, "BLOCK", 1)
+    monkeypatch.setattr(jobs, "WHOLE", 100)
 
 
 @pytest.fixture

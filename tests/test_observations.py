@@ -68,6 +68,8 @@ def test_frames_are_matched_by_name():
         (["a", "b"], {}, "text"),
         (np.array([1j]), {}, "complex"),
         ({"a": 1}, {}, "not dict"),
+        (FRAME.groupby("b"), {}, "pass its groups"),
+        (np.zeros(3), {"channels": 3}, r"single step pass y\[None\]"),
         (FRAME.assign(day=pd.Timestamp(0)), {}, "column 'day'"),
         (FRAME.assign(note="1"), {}, "column 'note' of y holds text"),
         (FRAME, {"names": ("a", "c")}, "no column named 'c'"),
@@ -80,6 +82,15 @@ def test_frames_are_matched_by_name():
 def test_bad_input_names_its_cause(y, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         parse(y, **options)
+
+
+def test_an_object_array_of_sequences_is_a_list():
+    assert parse(pd.Series([np.ones(3), np.ones(5)])).lengths.tolist() == [3, 5]
+
+
+def test_a_value_beyond_float32_stays_finite():
+    values = parse([-1e300, 1.0]).pack(dtype=np.float32)[0].values[0, :2, 0]
+    assert -np.inf < values[0] < -1e37 and values[1] == 1
 
 
 def test_an_infinite_value_is_located():

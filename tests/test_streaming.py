@@ -59,6 +59,14 @@ def test_a_long_scan_of_single_values_loses_no_digits():
     close(state.log_likelihood, model.log_likelihood(y), 1e-6)
 
 
+def test_only_a_streams_very_first_covariate_may_be_missing():
+    model = build(ONE_WAY, driven=True)
+    state, probs = model.update(model.start(), 0.5, covariates=np.nan)
+    close(probs, Exact([0.5]).filtered)
+    with pytest.raises(ValueError, match="covariates must be finite"):
+        model.update(state, 0.5, covariates=np.nan)
+
+
 def test_an_impossible_value_spoils_the_stream_for_good():
     model = build()
     state, _ = model.update(model.start(), [0.0, 1e30])

@@ -175,8 +175,9 @@ def _log_complete(scores: list[Array], factor: Array) -> Array:
         ]
         square = sum(x * x for x in white)
     else:
-        white = jnp.einsum("kij,j...k->i...k", inverse, jnp.stack(scores), precision="highest")
-        square = jnp.square(white).sum(axis=0)
+        square = (jnp.einsum("kij,j...k->i...k", inverse, jnp.stack(scores), precision="highest") ** 2).sum(
+            axis=0
+        )
     constant = jnp.log(jnp.diagonal(factor, axis1=1, axis2=2)).sum(axis=1) + size * HALF_LOG_TAU
     return -square / 2 - _like(constant, scores[0])
 

@@ -1,0 +1,83 @@
+"""Offsets, padded sizes and blocks of time, for arrays on the host or on a device."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Origin = tuple[float, ...] | None
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any array in `tree` is being traced by a JAX transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def choose_origin(rows: np.ndarray) -> Origin:
+    """For each column of `(N, D)` float64 rows, an offset to remove before the cast to float32.
+
+    It is 0 unless the median is over a thousand spreads from zero, and None if it is 0 throughout.
+    """
+    origin = []
+    for column in rows[:: max(1, len(rows) // 100_000)].T:
+        values = np.unique(column[np.isfinite(column)])
+        low, middle, high = (
+            np.quantile(values, [0.25, 0.5, 0.75], method="nearest") if len(values) else [0] * 3
+        )
+        origin.append(float(middle) if abs(middle) > 1e3 * (high - low) else 0.0)
+    return tuple(origin) if any(origin) else None
+
+
+def shift(values: Any, origin: Any, dtype: Any) -> Any:
+    """`values - origin` as `dtype`, subtracted before any digits are lost. A finite value stays finite."""
+    if isinstance(values, jax.Array):
+        if origin is None:
+            return values.astype(dtype)
+        high = np.array(origin, dtype, ndmin=values.ndim)
+        return jax.lax.optimization_barrier(values.astype(dtype) - high) - (np.array(origin) - high).astype(
+            dtype
+        )
+    values = values if origin is None else values - np.array(origin, np.float64)
+    try:
+        with np.errstate(over="raise"):
+            return values.astype(dtype, copy=False)
+    except FloatingPointError:
+        limit = float(np.finfo(dtype).max) / 4
+        return np.where(np.isinf(values), values, np.clip(values, -limit, limit)).astype(dtype)
+
+
+def unshift(values: Any, origin: Origin) -> Any:
+    """`values + origin`; in float64 on the host."""
+    return values if origin is None else values + np.reshape(origin, (1,) * (values.ndim - 1) + (-1,))
+
+
+def round_length(length: int) -> int:
+    """The padded length: one of a few sizes, each a little above a round number, and closer when long."""
+    short = (16, 128, 384, 640, 1280)
+    medium = (size * scale for scale in (1, 10) for size in (2560, 3840, 5760, 8640, 12800, 17600))
+    sizes = (2080, 2560, 3200, 4160, 5280, 6400, 8320, 10560, 12800, 16640)
+    long = (size * 10**power for power in itertools.count(2) for size in sizes)
+    return next(size for size in itertools.chain(short, medium, long) if size >= length)
+
+
+def round_count(count: int) -> int:
+    """The padded number of sequences: 1, 2, 3, 4, 6, 8, 12, 16 and so on."""
+    power = 1 << (count - 1).bit_length()
+    return 3 * power // 4 if count <= 3 * power // 4 else power
+
+
+def split_steps(tree: Any, size: int) -> Any:
+    """Arrays `(B, T, ...)` as blocks `(N, B, size, ...)`, padded with zeros. B is left whole."""
+
+    def split(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % size)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1)
+
+    return jax.tree.map(split, tree)
+
+
+def join_steps(blocks: jax.Array, length: int) -> jax.Array:
+    """The inverse of `split_steps`."""
+    return blocks.swapaxes(0, 1).reshape(blocks.shape[1], -1, *blocks.shape[3:])[:, :length]
