@@ -100,7 +100,7 @@ def hmmlearn(job, implementation="scaling"):
 
 
 def check_agreement(job, result, expected, tolerance=2e-3):
-    """Raise unless two adapters' results agree."""
+    """Return by how much two adapters' results differ, and raise if that is too much."""
     result, expected = (np.ravel(jax.tree.leaves(x)[0]).astype(float) for x in (result, expected))
     if job == "viterbi":
         error = np.mean(result != expected) / 10  # rounding decides between paths that nearly tie
@@ -110,3 +110,4 @@ def check_agreement(job, result, expected, tolerance=2e-3):
         error = np.abs(result - expected).max()
     if not error <= tolerance:
         raise ValueError(f"{job} disagrees by {error:.2g}")
+    return error

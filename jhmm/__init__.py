@@ -1,21 +1,38 @@
 """Hidden Markov models with learned-shape emissions."""
 
 import importlib
+from types import ModuleType
 
-_NAMES = {
-    **dict.fromkeys(
-        ["log_likelihood", "filter", "smooth", "transition_counts", "viterbi", "sample_states"], "inference"
-    ),
-    **dict.fromkeys(["HMM", "load"], "model"),
-    **dict.fromkeys(["fit", "refine", "Fit"], "fitting"),
-    "select_states": "selection",
-    "bootstrap": "uncertainty",
-}
+from jhmm import bases, bounds, emissions, spectral
+from jhmm.fitting import Fit, fit, refine
+from jhmm.inference import filter, log_likelihood, sample_states, smooth, transition_counts, viterbi
+from jhmm.model import HMM, load
+from jhmm.selection import select_states
+from jhmm.uncertainty import bootstrap
+
+__all__ = [
+    "HMM",
+    "Fit",
+    "bases",
+    "bootstrap",
+    "bounds",
+    "emissions",
+    "filter",
+    "fit",
+    "load",
+    "log_likelihood",
+    "refine",
+    "sample_states",
+    "select_states",
+    "smooth",
+    "spectral",
+    "transition_counts",
+    "viterbi",
+]
 
 
-def __getattr__(name):
-    if name in _NAMES:
-        return getattr(importlib.import_module(f"jhmm.{_NAMES[name]}"), name)
-    if name in ("bases", "bounds", "emissions", "plot", "sklearn", "spectral"):
+def __getattr__(name: str) -> ModuleType:
+    """Load the modules that need an extra on first use."""
+    if name in ("plot", "sklearn"):
         return importlib.import_module(f"jhmm.{name}")
-    raise AttributeError(name)
+    raise AttributeError(f"module 'jhmm' has no attribute {name!r}")

@@ -141,8 +141,8 @@ def log_messages(
 ) -> tuple[Array, Array]:
     """What `filter` gives, but with logarithms for probabilities, to carry a sequence on from.
 
-    With `best`, they are the scores of the best paths into each state, less their maximum, and the total
-    is that of the best path.
+    `dense` must hold for the transitions that follow too. With `best`, the messages are the scores of the
+    best paths into each state, less their maximum, and the total is that of the best path.
     """
     result = _ask("messages", initial, transition, log_emissions, lengths, dense, None, best=best)
     return result.steps, result.log_likelihood
@@ -196,6 +196,8 @@ def _ask(
     arguments.check_shapes(*arrays)
     arguments.check_schedule(schedule)
     known = arguments.check_values(*arrays)
+    if query == "messages":  # what is negligible here may not be after the caller's next transition
+        known = dense
     return _compiled(
         Request(query, (dense or None) if known is None else known, schedule, best), summed, *arrays, key
     )

@@ -153,6 +153,7 @@ def test_log_messages_hold_what_underflows():
         messages, total = log_messages(*arrays, best=best)
         assert_allclose(messages, [[0, -900], [0, -900], [-100, 0]], atol=1e-4)
         assert_allclose(total, -900 - np.log(2), rtol=1e-6)
+    assert_allclose(log_messages(arrays[0], np.full((2, 2), 0.5), arrays[2])[0][-1], [-1000, 0], atol=1e-4)
 
 
 def test_huge_log_emissions():
