@@ -33,14 +33,17 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--peer-seeds", type=int, default=5, help="hmmlearn is run on the first few")
+    parser.add_argument("--beyond", type=int, default=2, help="how many candidates lie above the truth")
     options = parser.parse_args()
     logging.getLogger("hmmlearn").setLevel(logging.ERROR)
     print(describe_machine())
-    print("Candidates run from 1 to K + 2. A cell gives each choice and how many seeds made it.")
+    print(
+        f"Candidates run from 1 to K + {options.beyond}. A cell gives each choice and how many seeds made it."
+    )
     print_header("case", "K", "right", "select_states", "its BIC", "spectral rank", "hmmlearn's BIC")
     for name in options.cases:
         case, picks, peer = CASES[name], [], []
-        candidates = range(1, case.num_states + 3)
+        candidates = range(1, case.num_states + options.beyond + 1)
         for seed in range(options.seeds):
             y = case.simulate(seed)[1]
             found = jhmm.select_states(y, candidates)

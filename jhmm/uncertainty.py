@@ -13,8 +13,10 @@ from scipy import special
 
 from jhmm import inference
 from jhmm.bases.base import check_count
-from jhmm.emissions import Emissions
+from jhmm.emissions import Emissions, smoothness
 from jhmm.emissions.arrays import to_host
+from jhmm.emissions.cells import Cells
+from jhmm.emissions.logspline import FREE
 from jhmm.fitting import Fit, climb, prepare, refine
 from jhmm.fitting.data import Data, Part
 from jhmm.fitting.em import MAX_PASSES
@@ -25,6 +27,7 @@ from jhmm.observations import parse, unshift
 GROUP = 20  # replicates fitted side by side; each group waits for its slowest
 GROUP_NUMBERS = 2**23  # at most this many replicates times steps times states times channels
 TOLERANCE = 0.005
+LEAST_ROUGHNESS = 10.0  # enough for a skew or a shoulder that the fit smoothed away
 
 
 class Interval(NamedTuple):
@@ -144,8 +147,8 @@ def bootstrap(
     """Confidence intervals for `fit`, which was fitted to `y` with these `states` and `covariates`.
 
     Each replicate is simulated from the fitted model with the lengths, gaps, covariates and labelled steps
-    of y, and refitted by EM from that model, many side by side. The number of states, the channels' kinds and
-    the densities' smoothness stay as fitted, so the intervals leave out the doubt about those.
+    of y, and refitted by EM from that model, many side by side. The number of states and the channels' kinds
+    stay as fitted, so the intervals leave out the doubt about those.
     """
     if not isinstance(fit, Fit):
         raise TypeError(f"bootstrap needs the result of jhmm.fit or jhmm.refine, not {type(fit).__name__}")
@@ -174,6 +177,7 @@ def _replicates(fit: Fit, part: Part, count: int, key: jax.Array) -> Iterator[tu
     model: Any = fit.model
     options: dict[str, Any] = {"covariates": part.covariates, "initial": fit.initial, "frozen": fit.frozen}
     start, problem, cells = prepare(model, part.y, states=part.known, **options)
+    start = _loosened(start, cells) if cells else start
     templates = tuple(part.batches(lambda y: y.pack(model.origin), model.regression))
     numbers = sum(batch.values.size for batch in templates) * model.num_states ** (1 + bool(model.regression))
     size = int(np.clip(GROUP_NUMBERS // numbers, 1, GROUP))
@@ -202,6 +206,14 @@ def _replicates(fit: Fit, part: Part, count: int, key: jax.Array) -> Iterator[tu
                 states = part.known and part.y.unpack([batch[row] for batch in known])
                 result = refine(model, y, states=states, adapt=False, **options)
                 yield result.model, result.converged
+
+
+def _loosened(start: Parameters, cells: Cells) -> Parameters:
+    """The start with less smoothing. The fit's own was chosen for this sample, and hides doubt about shape."""
+    precision = start.emissions.precision
+    free = ~smoothness.rigid(cells)[:, None, None] & (np.arange(precision.shape[-1]) >= FREE)
+    precision = np.where(free, np.minimum(precision / 4, LEAST_ROUGHNESS**-2), precision)
+    return start._replace(emissions=dataclasses.replace(start.emissions, precision=precision))
 
 
 @functools.partial(jax.jit, static_argnums=4)

@@ -26,7 +26,7 @@ def outer_index(a: Array, b: Array, size: int) -> Array:
 
 
 def multilinear(tensor: Array, matrix: Array) -> Array:
-    """A cubic tensor `(M, M, M)` with each of its axes multiplied by `matrix (M, K)`."""
+    """A cubic tensor `(..., M, M, M)` with each of its three axes multiplied by `matrix (M, K)`."""
     for _ in range(3):
-        tensor = dot(tensor.reshape(-1, len(matrix)), matrix).T.reshape(-1, *tensor.shape[:2])
+        tensor = namespace(tensor, matrix).moveaxis(dot(tensor, matrix), -1, -3)
     return tensor

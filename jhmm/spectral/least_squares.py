@@ -26,9 +26,10 @@ def least_squares(pairs: Pairs, project: Project, draws: Array, one: Array, bins
     size, K = len(one), draws.shape[1]
     whole = size <= FULL_SIZE
     W, V = algebra.whitening(pairs) if whole else algebra.subspace(pairs, max(REDUCED_SIZE, 2 * K))
-    pairs, tensor, one = pairs.of(W), project(W), dot(one, V)
-    start = algebra.stable(pairs, functools.partial(multilinear, tensor), draws, one)
-    found = _descend(start, tensor, pairs.L, pairs.count, one, bins and whole)
+    tensor = project(W)
+    start = algebra.stable(pairs, lambda within: multilinear(tensor, dot(V.T, within)), draws, one)
+    start = start._replace(coefficients=dot(W.T, start.coefficients))
+    found = _descend(start, tensor, dot(pairs.L, W), pairs.count, dot(one, V), bins and whole)
     found = found if isinstance(V, jax.Array) else jax.device_get(found)
     return found._replace(coefficients=dot(V, found.coefficients))
 

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jhmm.bases.arrays import Array, dot, namespace, outer_index, outer_rows
 from jhmm.bases.base import Basis
+from jhmm.datasets import release
 from jhmm.observations import Observations, is_traced
 
 CHUNK_NUMBERS = 2**18  # the size of a chunk's largest array
@@ -51,7 +52,8 @@ class Total(NamedTuple):
         total = self if is_traced(self) else jax.tree.map(np.float64, jax.device_get(self))
         sums = jax.tree.map(lambda value, lost: value + lost, *total)
         count = namespace(sums.count).maximum(sums.count, 1)
-        return jax.tree.map(lambda part: part / count, sums)._replace(count=sums.count)
+        means = jax.tree.map(lambda part: part / count[(..., *[None] * (part.ndim - count.ndim))], sums)
+        return means._replace(count=sums.count)
 
 
 def accumulate(observations: Observations, basis: Basis, orders: tuple[int, ...], W: Array = None) -> Total:
@@ -155,9 +157,12 @@ def _pieces(observations: Observations, size: int) -> Iterator[np.ndarray]:
         for first in range(0, len(data), step := size // (longest + 1)):
             block = data[first : first + step]
             yield np.hstack([block, gap.repeat(len(block), 0)]).reshape(-1, gap.size)
+            release(block)
         return
     for sequence in data:
-        yield from (sequence[first : first + size] for first in range(0, len(sequence), size))
+        for first in range(0, len(sequence), size):
+            yield sequence[first : first + size]
+            release(sequence)
         yield gap[0]
 
 

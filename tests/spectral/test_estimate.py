@@ -127,6 +127,12 @@ def test_the_model_smooths_like_the_truth(method):
     assert np.abs(model.smooth(Y).probs - np.asarray(true)).mean() < (0.06 if method == "paper" else 0.025)
 
 
+@pytest.mark.parametrize("method", ["stable", "least_squares"])
+def test_a_basis_much_wider_than_the_data_does_no_harm(method):
+    found = estimate(Y, 2, Cosine(30, -1.0, 2.0), method=method)
+    np.testing.assert_allclose(found.transition, STICKY, atol=0.03)
+
+
 @pytest.mark.parametrize(("scale", "offset"), [(1e-9, 0), (1, 1e9), (-1e12, 0)])
 def test_the_default_basis_serves_any_scale(scale, offset):
     plain, y = estimate(Y, 2), Y * scale + offset

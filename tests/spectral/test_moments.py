@@ -77,6 +77,13 @@ def test_windows_never_join_sequences_and_moments_merge():
     assert_matches(jax.jit(lambda y: moments(y[:3], BASIS) + moments(y[3:], BASIS))(sequences), expected)
 
 
+def test_vmap_gives_the_moments_of_each_sequence():
+    y = gappy((3, 50))
+    found, expected = jax.vmap(lambda y: moments(y, BASIS))(y), [reference([row], BASIS) for row in y]
+    for name, wanted in zip(("count", "L", "N", "P", "M"), zip(*expected, strict=True), strict=True):
+        np.testing.assert_allclose(getattr(found, name), wanted, atol=1e-5)
+
+
 def test_float32_keeps_its_digits_through_a_hundred_million_points():
     y = gappy(10_001)
     one = jax.tree.map(np.float32, moments(y, BASIS))
