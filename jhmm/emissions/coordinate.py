@@ -52,6 +52,12 @@ class Coordinate:
         straight = self.weights[0] > 50  # then the data spans under a fiftieth of the term's scale
         return 0.0 if straight else BEND + np.count_nonzero(self.weights)
 
+    def complement(self, y: Any) -> Any:
+        """1 - t, with all its digits where t is near 1."""
+        return Coordinate(
+            self.centres, self.scales, -self.weights, 1 - self.offset, self.softness[..., ::-1]
+        )(y)[0]
+
     def invert(self, t: jax.Array) -> jax.Array:
         """The y at which the coordinate is `t (..., D)`, by bisection."""
         xp = jax.numpy

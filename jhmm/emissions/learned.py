@@ -78,13 +78,12 @@ class Learned(Emissions):
     @jax.jit
     @broadcasting
     def cdf(self, y: Array) -> Array:
-        channels, shares = self.channels, jnp.exp(self.shapes.log_shares)
-        y, seen, slot = self._read(y, wrap=False)
-        reached = (channels.atoms <= y[..., None]) | (slot[..., None] == np.arange(channels.atoms.shape[-1]))
-        atoms = jnp.where(reached[..., None, :], shares[..., :-1], 0).sum(axis=-1)
-        upper = self._on_lattice(y, lambda n: jnp.floor(n + 1e-3) + 0.5)
-        total = jnp.clip(atoms + shares[..., -1] * self._remainder_cdf(upper), 0, 1)
-        return jnp.where(seen[..., None], total, jnp.nan).swapaxes(-1, -2)
+        return self._tail(y, upper=False)
+
+    @jax.jit
+    @broadcasting
+    def survival(self, y: Array) -> Array:
+        return self._tail(y, upper=True)
 
     @jax.jit
     @broadcasting
@@ -192,16 +191,29 @@ class Learned(Emissions):
         own = own + (log_slope + log_weights + jnp.log1p(-channels.contamination))[..., None]
         return t, own, (channels.background(y)[1] + log_weights + jnp.log(channels.contamination))[..., None]
 
-    def _remainder_cdf(self, y: Array) -> Array:
-        """`(..., D, K)`, by integrating the line between fine nodes."""
-        density = jnp.exp(self._log_nodes()[0])
+    def _tail(self, y: Array, upper: bool) -> Array:
+        channels, shares = self.channels, jnp.exp(self.shapes.log_shares)
+        y, seen, slot = self._read(y, wrap=False)
+        reached = (channels.atoms <= y[..., None]) | (slot[..., None] == np.arange(channels.atoms.shape[-1]))
+        atoms = jnp.where(reached[..., None, :] != upper, shares[..., :-1], 0).sum(axis=-1)
+        edge = self._on_lattice(y, lambda n: jnp.floor(n + 1e-3) + 0.5)
+        total = jnp.clip(atoms + shares[..., -1] * self._remainder_cdf(edge, upper), 0, 1)
+        return jnp.where(seen[..., None], total, jnp.nan).swapaxes(-1, -2)
+
+    def _remainder_cdf(self, y: Array, upper: bool = False) -> Array:
+        """`(..., D, K)`, or its complement if `upper`, by integrating the line between fine nodes."""
+        density = jnp.exp(self._log_nodes()[0])[:, :: -1 if upper else 1]
         nodes, columns, share = density.shape[1], np.arange(self.num_channels), self.channels.contamination
         density = density / (nodes - 1)
         below = jnp.cumsum(density, axis=1) - (density + density[:, :1]) / 2
-        node, u = _locate(self.coordinate(y)[0], nodes)
+        t, broad = (
+            c.complement(y) if upper else c(y)[0] for c in (self.coordinate, self.channels.background)
+        )
+        node, u = _locate(t, nodes)
         left, right = density[columns, node], density[columns, node + 1]
-        own = below[columns, node] + u * (left + u / 2 * (right - left))
-        return (1 - share) * own + share * self.channels.background(y)[0][..., None]
+        return (1 - share) * (below[columns, node] + u * (left + u / 2 * (right - left))) + share * broad[
+            ..., None
+        ]
 
     def _scores(self, y: Array) -> tuple[Array, Array]:
         """Normal scores `(..., K, E)` of the coupled channels, and which of them the copula sees."""

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jhmm.datasets import release
 from jhmm.fitting.objective import Batch
 from jhmm.observations import Names, Observations, is_traced, parse, parse_like
 from jhmm.transitions import Regression
@@ -33,10 +34,13 @@ class Part:
     spans: list[Span] | None = None
 
     def cut(self, spans: list[Span]) -> "Part":
-        def take(whole: Observations | None) -> Any:
-            return whole and Observations(
-                [np.asarray(whole.data[b][i:j]) for b, i, j in spans], "list", whole.names
-            )
+        def take(whole: Observations | None) -> Observations | None:
+            if whole is None:
+                return None
+            copies = [np.array(whole.data[b][i:j]) for b, i, j in spans]
+            for b in {span.sequence for span in spans} if whole.form == "list" else [0]:
+                release(whole.data[b])
+            return Observations(copies, "list", whole.names)
 
         return Part(take(self.y), take(self.known), take(self.covariates), spans)
 
@@ -96,8 +100,6 @@ class Data:
         regression: Regression | None = None,
     ) -> "Data":
         """Parse the arguments of `fit` or `refine`."""
-        if is_traced((y, states, covariates)):
-            raise TypeError("fitting needs concrete data: under jit or grad, optimise model.unconstrained()")
         if isinstance(y, Iterator):
             raise TypeError(
                 "y can be read only once, but EM makes many passes: give a function that returns it"
@@ -111,7 +113,10 @@ class Data:
             read = functools.partial(parse, names=first.names, channels=first.num_channels)
             return cls(lambda: (Part(read(item).host()) for item in items()), streamed=True)
 
-        observations = parse(_gather(y), names=names, channels=channels).host()
+        observations = parse(_gather(y), names=names, channels=channels)
+        if is_traced(observations.data):
+            raise TypeError("fitting needs concrete data: under jit or grad, optimise model.unconstrained()")
+        observations = observations.host()
         if states is not None:
             states = parse_like(observations, _gather(states), "states", channels=1)
         if regression is not None:
@@ -229,7 +234,7 @@ def _is_collection(y: Any) -> bool:
 
 
 def _gather(array: Any) -> Any:
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+    if isinstance(array, jax.Array) and not is_traced(array) and not array.is_fully_addressable:
         from jax.experimental.multihost_utils import process_allgather
 
         return process_allgather(array, tiled=True)

@@ -1,0 +1,214 @@
+"""The default fit: accuracy, real values, what it reports, and what it refuses."""
+
+import io
+import sys
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import jhmm
+from jhmm.fitting.runner import progress_bar
+from tests.fitting.simulation import LENGTH, SKEWED, STICKY, Bimodal, accuracy, chain, error, simulate
+from tests.models import compilations
+
+STATES, Y = simulate()
+ALTERNATING = np.array([[0.15, 0.85], [0.8, 0.2]])
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return jhmm.fit(Y, 2)
+
+
+def test_skewed_states_are_recovered_in_order_of_their_medians(fit):
+    assert error(fit.model, simulate(seed=1)[1], SKEWED) < 0.01
+    np.testing.assert_allclose(fit.model.transition, STICKY, atol=0.03)
+    np.testing.assert_allclose(fit.shares, np.bincount(STATES) / LENGTH, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("laws", "transition", "limit"),
+    [
+        ((stats.norm(), Bimodal()), STICKY, 0.07),
+        ((stats.beta(2, 5), stats.beta(4, 3)), ALTERNATING, 0.04),
+        ((stats.cauchy(0, 0.3), stats.t(3, 0, 3)), STICKY, 0.03),
+        ((stats.uniform(0, 2), stats.expon(1)), STICKY, 0.03),
+    ],
+    ids=["same mean and variance", "alternating", "heavy tails", "sharp edges"],
+)
+def test_hard_shapes(laws, transition, limit):
+    model = jhmm.fit(simulate(laws, transition)[1], 2).model
+    assert error(model, simulate(laws, transition, seed=1)[1], laws, transition) < limit
+
+
+def test_gaussian_data_gets_gaussian_states():
+    assert jhmm.fit(simulate((stats.norm(), stats.norm(3, 2)))[1], 2).degrees_of_freedom < 7
+
+
+def test_the_report_is_consistent(fit):
+    np.testing.assert_allclose(fit.log_likelihood, fit.model.log_likelihood(Y), rtol=1e-6)
+    assert fit.converged and not fit.spare and not fit.notes and 6 < fit.degrees_of_freedom < 20
+    assert fit.bic - fit.aic == pytest.approx((np.log(LENGTH) - 2) * fit.degrees_of_freedom)
+    assert np.diff(fit.history).min() > -0.01 and 0 < fit.log_likelihood - fit.history[-1] < 20
+    np.testing.assert_allclose(fit.dwell_times, 1 / (1 - np.diag(fit.model.transition)), rtol=1e-4)
+    for words in ("converged", "dwell time", "degrees of freedom", "BIC", "real (guessed)"):
+        assert words in str(fit)
+
+
+def test_the_iteration_limit_is_not_convergence():
+    stopped = jhmm.fit(Y, 2, max_iterations=2)
+    assert not stopped.converged and stopped.iterations == 2 and "not converged" in str(stopped)
+
+
+def test_a_seed_repeats_and_a_nearby_length_compiles_nothing(fit):
+    with compilations() as compiled:
+        again, _ = jhmm.fit(Y, 2), jhmm.fit(simulate(length=LENGTH - 150, seed=5)[1] * 3, 2)
+    assert not compiled
+    assert jax.tree.all(jax.tree.map(np.array_equal, again.model, fit.model))
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-9, 0), (1e20, 0), (1, 1e9), (-2, 0)])
+def test_units_and_offset_change_nothing(fit, scale, offset):
+    moved = jhmm.fit(Y * scale + offset, 2)
+    probs = moved.model.smooth(Y * scale + offset).probs[:, :: int(np.sign(scale))]
+    np.testing.assert_allclose(probs, fit.model.smooth(Y).probs, atol=0.02)
+    assert moved.log_likelihood + LENGTH * np.log(abs(scale)) == pytest.approx(fit.log_likelihood, abs=0.5)
+
+
+@pytest.mark.parametrize("wild", [1e12, -400])
+def test_one_wild_value_takes_no_state_and_blurs_nothing(fit, wild):
+    model = jhmm.fit(np.r_[Y[:1000], wild, Y[1001:]], 2).model
+    assert np.abs(model.smooth(Y).probs - fit.model.smooth(Y).probs).mean() < 0.002
+
+
+@pytest.mark.parametrize(
+    "rounded", [np.round(Y * 5) / 5, np.log(np.round(np.exp(Y / 4) * 10)) * 4 - 4 * np.log(10)]
+)
+def test_rounded_values_make_no_spikes(rounded):
+    model = jhmm.fit(rounded, 2).model
+    assert np.exp(model.log_emissions(np.linspace(0.5, 8, LENGTH))).max() < 0.5
+    assert error(model, Y, SKEWED) < 0.015
+
+
+def test_the_first_state_is_not_forced_unless_asked(fit):
+    assert 0.1 < fit.model.initial[1] < 0.4
+
+
+def test_gaps_and_ragged_sequences():
+    gappy = np.where(np.random.default_rng(0).random(LENGTH) < 0.2, np.nan, Y)
+    model = jhmm.fit(
+        np.split(gappy, [1, 300, 900, 1000]) + [np.full(5, np.nan)], 2, initial="stationary"
+    ).model
+    assert error(model, Y, SKEWED) < 0.015
+    np.testing.assert_allclose(model.initial @ model.transition, model.initial, atol=1e-5)
+
+
+def test_one_state_is_a_density_estimate():
+    y = stats.gamma(2).rvs(LENGTH, random_state=0)
+    assert jhmm.fit(y, 1).log_likelihood == pytest.approx(stats.gamma(2).logpdf(y).sum(), abs=8)
+
+
+def test_spare_states_are_named():
+    generous = jhmm.fit(Y, 4)
+    assert len(generous.spare) == 2 and "spare states" in str(generous)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(generous.model))
+
+
+def test_a_rare_state_is_found():
+    transition = np.array(
+        [[0.9, 0.05, 0.048, 0.002], [0.05, 0.9, 0.05, 0], [0.05, 0.05, 0.9, 0], [0.3, 0, 0, 0.7]]
+    )
+    states, y = simulate([stats.norm(mean) for mean in (0, 4, 8, 14)], transition, seed=2)
+    decoded = jhmm.fit(y, 4).model.smooth(y).probs.argmax(axis=1)
+    assert (
+        0 < np.mean(states == 3) < 0.01
+        and np.mean(decoded == states) > 0.99
+        and (decoded[states == 3] == 3).all()
+    )
+
+
+def test_distinct_levels_stay_states_when_dwell_times_are_not_geometric():
+    rng = np.random.default_rng(0)
+    gates = np.array([[0.97, 0.03, 0], [0.06, 0.64, 0.3], [0, 0.4, 0.6]])  # closed, open, briefly shut
+    levels = sum(chain(gates, 12_000, rng) == 1 for _ in range(3))
+    y = rng.normal(levels, 0.2)
+    fitted = jhmm.fit(y, 4)
+    assert accuracy(fitted.model, y, levels) > 0.98 and "peak" in str(fitted)
+
+
+def test_states_may_share_peaks_when_the_chain_is_markov():
+    rng = np.random.default_rng(0)
+    states = chain(STICKY, LENGTH, rng)
+    y = rng.normal(6 * (states ^ (rng.random(LENGTH) < 0.15)))
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.92 and not fitted.notes
+
+
+def test_states_that_differ_only_in_correlation():
+    states, y = simulate([stats.multivariate_normal([0, 0], [[1, r], [r, 1]]) for r in (0.8, -0.5)])
+    found = accuracy(jhmm.fit(np.exp(y), 2).model, np.exp(y), states)
+    assert max(found, 1 - found) > 0.9
+
+
+def test_known_states_fix_the_numbering_and_hold_where_unlabelled_steps_disagree():
+    few = np.where(np.arange(LENGTH) % 100 == 0, 1 - STATES, -1)
+    for known in (few, 1 - STATES, np.where(few == 0, 0, -1)):
+        fitted = jhmm.fit(Y, 2, states=known)
+        assert accuracy(fitted.model, Y, 1 - STATES) > 0.9 and error(fitted.model, Y, SKEWED) < 0.01
+        assert not fitted.notes
+    early = np.arange(LENGTH) < 500
+    fitted = jhmm.fit(
+        np.where(early | (np.arange(LENGTH) // 50 % 2 == 0), Y, Y + 20), 2, states=np.where(early, STATES, -1)
+    )
+    assert error(fitted.model, Y, SKEWED) < 0.02 and "labelled steps alone" in str(fitted)
+
+
+def test_covariates_coefficients_are_recovered():
+    rng = np.random.default_rng(0)
+    x, states = rng.normal(50, 10, LENGTH), np.zeros(LENGTH, int)
+    for t in range(1, LENGTH):
+        logit = -1.5 + [0.1, -0.05][states[t - 1]] * (x[t] - 50)
+        states[t] = states[t - 1] ^ (rng.random() < 1 / (1 + np.exp(-logit)))
+    y = rng.normal(4 * states)
+    fitted = jhmm.fit(y, 2, covariates=x)
+    np.testing.assert_allclose(fitted.model.regression.coefficients[0], [[0, 0.1], [-0.05, 0]], atol=0.02)
+    np.testing.assert_allclose(fitted.model.transition[:, 0], [0.82, 0.18], atol=0.03)
+    assert fitted.converged and "log-odds" in str(fitted)
+
+
+@pytest.mark.parametrize(
+    ("y", "size", "options", "message"),
+    [
+        ([], 2, {}, "empty"),
+        (np.full(9, np.nan), 2, {}, "all NaN"),
+        (np.r_[Y[:5], np.inf], 2, {}, "infinite in column 0, row 5"),
+        (["a", "b", "c"], 2, {}, "text"),
+        (np.c_[Y, np.ones(LENGTH)], 2, {}, "constant in column 1"),
+        (Y[:3], 4, {}, "3 observed points"),
+        (Y, 0, {}, "at least 1"),
+        (Y, 51, {}, "at most 50"),
+        (Y, 2.0, {}, "whole number"),
+        (Y.reshape(8, -1), 2, {}, r"y\[..., None\]"),
+        (Y, 2, {"initial": "uniform"}, "initial must be"),
+        (Y, 2, {"states": STATES + 1}, "from 0 to 1"),
+        (Y, 2, {"states": STATES[1:]}, "a row for each step"),
+        (Y, 2, {"max_iterations": 0}, "max_iterations"),
+        (iter([Y]), 2, {}, "only once"),
+    ],
+)
+def test_bad_input_names_its_cause(y, size, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jhmm.fit(y, size, **options)
+
+
+def test_progress_shows_only_on_a_terminal(monkeypatch):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    for terminal in (True, False):
+        stream = io.StringIO()
+        monkeypatch.setattr(stream, "isatty", lambda terminal=terminal: terminal)
+        monkeypatch.setattr("sys.stderr", stream)
+        with progress_bar() as bar:
+            bar.refresh()
+        assert ("fitting" in stream.getvalue()) == terminal
