@@ -209,7 +209,7 @@ class HMM:
     def _fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    @property
+    @functools.cached_property
     def _chain(self) -> Chain:
         if self.transition.ndim != 2:
             raise ValueError("this is a stack of models: call its methods under jax.vmap")

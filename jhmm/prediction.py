@@ -130,7 +130,7 @@ def _quantile(channels: int, emissions: Emissions, probs: Array, levels: Array) 
             return jnp.where(reached, low, middle), jnp.where(reached, middle, high)
 
         top = jnp.full_like(guess, np.array(info.max / 2**12, info.dtype).view(integer), integer)
-        return to_float(lax.fori_loop(0, info.bits, halve, (-top, top))[1])
+        return emissions.snap(to_float(lax.fori_loop(0, info.bits, halve, (-top, top))[1]))
 
     def divide(slope: Any, change: Array) -> Array:
         density = slope(jnp.ones_like(change))
@@ -172,8 +172,8 @@ def _residuals(flat: bool, chain: Chain, steps: Steps, seed: Array, numbers: Arr
     below, above, mass = (
         (weights * f(y)).sum(axis=-2) for f in (emissions.cdf, emissions.survival, emissions.mass)
     )
-    shared = jax.vmap(noise)(numbers) * mass
-    below, above = below - shared, above + shared
+    shared = 0 if type(emissions).mass is Emissions.mass else jax.vmap(noise)(numbers) * mass
+    below, above = lax.optimization_barrier((below - shared, above + shared))  # or XLA repeats the sums
     score = ndtri(jnp.maximum(jnp.minimum(below, above), jnp.finfo(y.dtype).tiny))
     score = jnp.where(missing, jnp.nan, jnp.where(below < above, score, -score))
     return score[..., 0] if flat else score

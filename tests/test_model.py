@@ -79,6 +79,14 @@ def test_a_later_frame_is_matched_by_name():
         model.smooth(frame.assign(b=np.where(np.arange(100) == 7, np.inf, Y)))
 
 
+def test_float64_is_exact_to_its_own_rounding(x64):
+    model, exact = build(), Exact(Y)
+    close(model.smooth(Y).probs, exact.smoothed, 1e-12)
+    close(model.update(model.start(), Y)[1], exact.filtered, 1e-12)
+    forecast = model.forecast(Y, 1)
+    close(forecast.probs @ stats.norm.cdf(forecast.quantile(0.3), MEAN, SCALE), [0.3], 1e-12)
+
+
 def test_a_large_offset_costs_no_digits():
     model = HMM(INITIAL, TRANSITION, Gaussian(MEAN + 1e9, SCALE**2))
     close(model.smooth(Y + 1e9).probs, Exact(Y).smoothed)

@@ -100,6 +100,10 @@ class Emissions:
         """P(Y_d = y_d | k): `(..., D)` to `(..., K, D)`, and 0 where the law is continuous."""
         return jnp.zeros_like(self.cdf(y))
 
+    def snap(self, y: Array) -> Array:
+        """`y (..., D)` with each value that `cdf` takes for a point mass moved exactly onto it."""
+        return y
+
     def marginal_log_density(self, y: Array) -> Array:
         """Each channel's own log density: `(..., D)` to `(..., K, D)`. For plots."""
         alone = jnp.where(jnp.eye(y.shape[-1], dtype=bool), y[..., None, :], jnp.nan)

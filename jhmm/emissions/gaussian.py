@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import ndtr
+from jax.scipy.special import erfc
 
 from jhmm.emissions.base import Emissions, assemble, pytree
 from jhmm.observations import is_traced, join_steps, split_steps
@@ -103,11 +103,11 @@ class Gaussian(Emissions):
 
     def cdf(self, y: Array) -> Array:
         z, seen, _, _ = self._standardise(y)
-        return jnp.where(seen[..., None, :], ndtr(z), jnp.nan)
+        return jnp.where(seen[..., None, :], erfc(-z * 0.5**0.5) / 2, jnp.nan)
 
     def survival(self, y: Array) -> Array:
         z, seen, _, _ = self._standardise(y)
-        return jnp.where(seen[..., None, :], ndtr(-z), jnp.nan)
+        return jnp.where(seen[..., None, :], erfc(z * 0.5**0.5) / 2, jnp.nan)
 
     def marginal_log_density(self, y: Array) -> Array:
         z, seen, scale, _ = self._standardise(y)

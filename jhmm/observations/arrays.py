@@ -1,5 +1,6 @@
 """Offsets, padded sizes and blocks of time, for arrays on the host or on a device."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -12,7 +13,9 @@ Origin = tuple[float, ...] | None
 
 def is_traced(tree: Any) -> bool:
     """Whether any array in `tree` is being traced by a JAX transformation."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return type(tree) is not np.ndarray and any(
+        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)
+    )
 
 
 def choose_origin(rows: np.ndarray) -> Origin:
@@ -53,6 +56,7 @@ def unshift(values: Any, origin: Origin) -> Any:
     return values if origin is None else values + np.reshape(origin, (1,) * (values.ndim - 1) + (-1,))
 
 
+@functools.lru_cache(1024)
 def round_length(length: int) -> int:
     """The padded length: one of a few sizes, each a little above a round number, and closer when long."""
     short = (16, 128, 384, 640, 1280)

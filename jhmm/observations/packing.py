@@ -53,8 +53,8 @@ class Observations:
     @property
     def readable(self) -> bool:
         """Whether the host can look at the values, without gathering shards or stalling an accelerator."""
-        if is_traced(self.data) or not self.on_device:
-            return not is_traced(self.data)
+        if (traced := is_traced(self.data)) or not self.on_device:
+            return not traced
         first, *others = self.data.devices()
         return not others and (first.platform == "cpu" or self.data.size <= 2**20)
 
@@ -109,6 +109,8 @@ class Observations:
         """Sequences of like length together, so that a long one does not pad the rest."""
         if self.on_device or (self.form == "batch" and len(self) > 1 and self.lengths.sum() >= LARGE_BATCH):
             return [Group(np.arange(len(self)), *self.data.shape[:2])]
+        if self.form != "list":
+            return [Group(np.arange(len(self)), round_count(len(self)), round_length(self.data.shape[1]))]
         groups, rest = [], np.argsort(-self.lengths, kind="stable")
         while len(rest):
             lengths = self.lengths[rest]
@@ -162,6 +164,7 @@ class Observations:
         if self.on_device:
             return self.unpack(results)
         xp = jnp if is_traced(results) else np
+        if self.form != "list":
+            return xp.asarray(results[0])[0 if self.form == "single" else slice(len(self))]
         parts = [xp.asarray(x)[: len(group.members)] for group, x in zip(self.groups, results, strict=True)]
-        totals = xp.concatenate(parts)[np.argsort(np.concatenate([group.members for group in self.groups]))]
-        return totals[0] if self.form == "single" else totals
+        return xp.concatenate(parts)[np.argsort(np.concatenate([group.members for group in self.groups]))]
