@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from scipy import special
 
 from jhmm import inference
 from jhmm.bases.base import check_count
-from jhmm.emissions import Emissions, smoothness
+from jhmm.emissions import Emissions
 from jhmm.emissions.arrays import to_host
 from jhmm.emissions.cells import Cells
 from jhmm.emissions.logspline import FREE
@@ -178,40 +179,42 @@ def _replicates(fit: Fit, part: Part, count: int, key: jax.Array) -> Iterator[tu
     options: dict[str, Any] = {"covariates": part.covariates, "initial": fit.initial, "frozen": fit.frozen}
     start, problem, cells = prepare(model, part.y, states=part.known, **options)
     start = _loosened(start, cells) if cells else start
+
+    def side_by_side(values: Any, known: Any) -> Iterator[tuple[HMM, bool]]:
+        values = [cells.encode(batch) for batch in values] if cells else values
+        for found, converged in _unstack(to_host(_refit(start, problem, values, known))):
+            if cells:
+                found = found._replace(emissions=dataclasses.replace(model.emissions, shapes=found.emissions))
+            yield dataclasses.replace(model, **found._asdict()), bool(converged)
+
+    def one_by_one(values: Any, known: Any) -> Iterator[tuple[HMM, bool]]:
+        for batches, labels in _unstack((values, known)):
+            y = part.y.unpack([unshift(batch, model.origin) for batch in batches])
+            result = refine(model, y, states=part.known and part.y.unpack(labels), adapt=False, **options)
+            yield result.model, result.converged
+
+    # Without batches, the covariates' matrices are too large to build at once.
+    has_step = "emissions" in fit.frozen or type(model.emissions).update is not Emissions.update
+    refit = side_by_side if has_step and problem.batches else one_by_one
+    truth = Parameters(model.initial, model.transition, model.emissions, model.regression)
     templates = tuple(part.batches(lambda y: y.pack(model.origin), model.regression))
     numbers = sum(batch.values.size for batch in templates) * model.num_states ** (1 + bool(model.regression))
     size = int(np.clip(GROUP_NUMBERS // numbers, 1, GROUP))
-    truth = Parameters(model.initial, model.transition, model.emissions, model.regression)
-    batched = problem.batches and (
-        "emissions" in fit.frozen or type(model.emissions).update is not Emissions.update
-    )
-
     for first in range(0, count, size):
-        values, known = jax.device_get(
-            _simulate(truth, templates, key, np.arange(first, first + size), problem.dense)
-        )
-        if batched:
-            values = [cells.encode(batch) for batch in values] if cells else values
-            parameters, converged = to_host(_refit(start, problem, values, known))
-        for row in range(min(size, count - first)):
-            if batched:
-                found = jax.tree.map(lambda leaf, row=row: leaf[row], parameters)
-                emissions = (
-                    dataclasses.replace(model.emissions, shapes=found.emissions) if cells else found.emissions
-                )
-                parts = found._replace(emissions=emissions)._asdict()
-                yield dataclasses.replace(model, **parts), bool(converged[row])
-            else:  # the emissions have no M-step, or the covariates' matrices must be built piece by piece
-                y = part.y.unpack([unshift(batch[row], model.origin) for batch in values])
-                states = part.known and part.y.unpack([batch[row] for batch in known])
-                result = refine(model, y, states=states, adapt=False, **options)
-                yield result.model, result.converged
+        drawn = _simulate(truth, templates, key, np.arange(first, first + size), problem.dense)
+        yield from itertools.islice(refit(*jax.device_get(drawn)), count - first)
+
+
+def _unstack(tree: Any) -> Iterator[Any]:
+    leaves, structure = jax.tree.flatten(tree)
+    return map(structure.unflatten, zip(*leaves, strict=True))
 
 
 def _loosened(start: Parameters, cells: Cells) -> Parameters:
-    """The start with less smoothing. The fit's own was chosen for this sample, and hides doubt about shape."""
+    """The start with less smoothing. The fit's own suits this sample, and hides doubt about shape."""
     precision = start.emissions.precision
-    free = ~smoothness.rigid(cells)[:, None, None] & (np.arange(precision.shape[-1]) >= FREE)
+    learned = np.array(cells.channels.kinds) != "gaussian"
+    free = learned[:, None, None] & (np.arange(precision.shape[-1]) >= FREE)
     precision = np.where(free, np.minimum(precision / 4, LEAST_ROUGHNESS**-2), precision)
     return start._replace(emissions=dataclasses.replace(start.emissions, precision=precision))
 
