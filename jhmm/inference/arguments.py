@@ -12,6 +12,7 @@ from jhmm.inference.semirings import smallest_scaled
 from jhmm.inference.tiles import Problem
 
 _TOLERANCE = 1e-3
+_SMALL = 1 << 16
 
 
 def as_array(x: Any) -> Any:
@@ -58,48 +59,56 @@ def check_schedule(schedule: str | None) -> None:
         raise ValueError(f"schedule must be None or one of {SCHEDULES}, not {schedule!r}.")
 
 
-def check_values(
-    initial: Array, transition: Array, log_emissions: Array, lengths: Array | None
-) -> bool | None:
+def check_values(initial: Any, transition: Any, log_emissions: Array, lengths: Any) -> bool | None:
     """Check the values that are known, and say if they make scaled probabilities exact; None if unknown."""
-    length = log_emissions.shape[-2]
-    known_lengths = _known(lengths)
-    if known_lengths is not None and not 0 <= known_lengths.min() <= known_lengths.max() <= length:
-        raise ValueError(
-            f"lengths must lie between 0 and T = {length}, "
-            f"but run from {known_lengths.min()} to {known_lengths.max()}."
-        )
-    if (known := _known(initial)) is not None:
-        _check_law("initial", known)
-    if lengths is not None and transition.ndim > 2 and transition.shape[-3] > 1:
-        if known_lengths is None or (known := _known(transition)) is None:
+    length, ragged = log_emissions.shape[-2], lengths is not None
+    with jax.core.eval_context():  # known values are checked at once, even inside the caller's jit
+        initial, transition, lengths = map(_known, (initial, transition, lengths))
+        if lengths is not None and not 0 <= lengths.min() <= lengths.max() <= length:
+            raise ValueError(
+                f"lengths must lie between 0 and T = {length}, but run from {lengths.min()} to {lengths.max()}."
+            )
+        if initial is not None:
+            _check_law("initial", initial)
+        if transition is None or (ragged and lengths is None and _varies(transition)):
             return None
-        reach = known_lengths if transition.ndim == 4 and len(transition) > 1 else known_lengths.max()
-        linked = np.arange(1, length) < np.reshape(reach, (-1, 1))
-        known = np.where(linked.reshape(*transition.shape[:-2], 1, 1), known, 1 / transition.shape[-1])
-    elif (known := _known(transition)) is None:
+        least = _check_law("transition", _without_padding(transition, lengths))
+        return least >= smallest_scaled(working_dtype(log_emissions))
+
+
+def _known(x: Any) -> Any:
+    """None if traced. A small array comes to the host, and a large one is checked on its device."""
+    if x is None or isinstance(x, jax.core.Tracer):
         return None
-    return bool(_check_law("transition", known) >= smallest_scaled(working_dtype(log_emissions)))
+    return np.asarray(x) if x.size <= _SMALL and getattr(x, "is_fully_addressable", True) else x
 
 
-def _known(x: Array | None) -> np.ndarray | None:
-    hidden = x is None or isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True)
-    return None if hidden else np.asarray(x)
+def _varies(transition: Array) -> bool:
+    return transition.ndim > 2 and transition.shape[-3] > 1
 
 
-def _check_law(name: str, probabilities: np.ndarray) -> float:
+def _without_padding(transition: Any, lengths: Any) -> Any:
+    """The transitions, with uniform ones in place of those that no sequence takes."""
+    if lengths is None or not _varies(transition):
+        return transition
+    reach = lengths if transition.ndim == 4 and len(transition) > 1 else lengths.max()
+    linked = reach.reshape(-1, 1) > np.arange(1, transition.shape[-3] + 1, dtype=np.int32)[None]
+    where = transition.__array_namespace__().where
+    return where(linked.reshape(*transition.shape[:-2], 1, 1), transition, 1 / transition.shape[-1])
+
+
+def _check_law(name: str, probabilities: Any) -> float:
     """Return the least probability."""
     if not probabilities.size:
         return 1.0
-    least = probabilities.min()
-    if not least >= 0 and (probabilities < 0).any():
+    least = float(probabilities.min())
+    if least < 0:
         raise ValueError(
-            f"{name} must hold probabilities, but has the negative entry {np.nanmin(probabilities):g}. "
+            f"{name} must hold probabilities, but has the negative entry {least:g}. "
             "If these are logarithms, exponentiate them."
         )
-    totals = probabilities @ np.ones(probabilities.shape[-1], np.float32)
-    wrong = np.abs(totals - 1) > _TOLERANCE
-    if wrong.any():
+    totals = probabilities.sum(-1, dtype=np.float32)
+    if (wrong := abs(totals - 1) > _TOLERANCE).any():
         row = tuple(map(int, np.argwhere(wrong)[0]))
         raise ValueError(
             f"{name}{list(row) or ''} sums to {totals[row]:g}, not to one. Divide by its sum"
@@ -124,10 +133,7 @@ def to_problem(
         transition = jnp.full((1, 1, size, size), 1 / size, dtype)
     if lengths is not None:
         lengths = lengths.reshape(batch).astype(jnp.int32)
-        if transition.shape[1] > 1:
-            reach = lengths if len(transition) > 1 else lengths.max(keepdims=True)
-            linked = jnp.arange(1, length, dtype=jnp.int32)[None] < reach[:, None]
-            transition = jnp.where(linked[..., None, None], transition, 1 / size)
+        transition = _without_padding(transition, lengths)
     if key is not None:
         key = jax.random.split(key, batch)
     return Problem(

@@ -11,6 +11,7 @@ from jaxlib import _jax
 from numpy.testing import assert_allclose
 
 import jhmm
+from tests.fitting import sharded as fitting
 from tests.inference.reference import by_logarithms, draw
 
 
@@ -50,6 +51,12 @@ def check(mesh):
                 assert_allclose(found[: lengths[b]], expected[b].smoothed, atol=1e-6)
 
 
+def check_moments(mesh):
+    y, basis = np.random.default_rng(0).random((8, 50, 1), np.float32), jhmm.bases.Cosine(3)
+    placed = jax.make_array_from_callback(y.shape, NamedSharding(mesh, Spec("sequences")), y.__getitem__)
+    assert_allclose(jhmm.spectral.moments(placed, basis).M, jhmm.spectral.moments(y, basis).M, atol=1e-6)
+
+
 if __name__ == "__main__":
     if sys.argv[1:]:
         address = f"127.0.0.1:{sys.argv[1]}"
@@ -63,7 +70,10 @@ if __name__ == "__main__":
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
-        check(jax.make_mesh((4,), ("sequences",), axis_types=(AxisType.Auto,)))
+        mesh = jax.make_mesh((4,), ("sequences",), axis_types=(AxisType.Auto,))
+        check(mesh)
+        check_moments(mesh)
+        fitting.check(mesh)
     else:
         jax.config.update("jax_num_cpu_devices", 4)
         check(jax.make_mesh((4,), ("sequences",), axis_types=(AxisType.Auto,)))

@@ -40,6 +40,20 @@ def test_bad_arguments_are_named(change, message):
         jhmm.smooth(**GOOD | change)
 
 
+def test_large_transitions_are_checked_too_except_in_the_padding():
+    transition = jnp.full((2, 9999, 2, 2), 0.5).at[1, 9000].set(2)
+    logs = jax.ShapeDtypeStruct((2, 10_000, 2), np.float32)
+
+    def shape(lengths):
+        return jax.eval_shape(
+            lambda x: jhmm.log_likelihood([1, 0], transition, x, lengths=lengths), logs
+        ).shape
+
+    assert shape([10_000, 9001]) == (2,)
+    with pytest.raises(ValueError, match=re.escape("transition[1, 9000, 0] sums to 4")):
+        shape([10_000, 9002])
+
+
 def test_a_failure_stays_in_its_sequence():
     @jax.jit
     def run(*arrays, lengths):
