@@ -66,7 +66,8 @@ def check_values(initial: Any, transition: Any, log_emissions: Array, lengths: A
         initial, transition, lengths = map(_known, (initial, transition, lengths))
         if lengths is not None and not 0 <= lengths.min() <= lengths.max() <= length:
             raise ValueError(
-                f"lengths must lie between 0 and T = {length}, but run from {lengths.min()} to {lengths.max()}."
+                f"lengths must lie between 0 and T = {length}, "
+                f"but run from {lengths.min()} to {lengths.max()}."
             )
         if initial is not None:
             _check_law("initial", initial)

@@ -55,18 +55,16 @@ def _settle(query: str, problem: Problem, result: Answer) -> Answer:
     failed = ~jnp.isfinite(log_likelihood)
     fill = jnp.where(sound & (query == "gradient"), 0, jnp.nan).astype(log_likelihood.dtype)
 
-    def mark(steps: Array) -> Array:
-        value = -1 if query == "path" else _rows(fill, steps)
-        return jnp.where(_rows(failed[:, None] & problem.valid, steps), value, steps)
+    def mark(turn: Array, steps: Array) -> Array:
+        marked = (failed & (turn == 0))[:, None] & problem.valid  # with `turn`, XLA cannot hoist this
+        return jnp.where(_rows(marked, steps), -1 if query == "path" else _rows(fill, steps), steps)
 
     def limit(x: Array) -> Array:
         ceiling = jnp.finfo(x.dtype).max / (16 * batch)  # leaves room to sum over the batch
         return jnp.where(_rows(failed, x), _rows(fill, x), jnp.minimum(x, ceiling))
 
     # A loop of no turns or one, since a conditional would copy the array.
-    steps = jax.tree.map(
-        lambda x: lax.fori_loop(0, failed.any().astype(int), lambda _, x: mark(x), x), result.steps
-    )
+    steps = jax.tree.map(partial(lax.fori_loop, 0, failed.any().astype(int), mark), result.steps)
     return Answer(log_likelihood, steps, *jax.tree.map(limit, (result.pairs, result.initial)))
 
 

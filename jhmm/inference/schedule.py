@@ -118,13 +118,15 @@ def _tiled(batch: int, steps: int, states: int, forgets: bool, one_way: bool) ->
         run = _even(-(-steps // chunks), max(room // (sequences * chunks * states), 1))
         return Plan(sequences, chunks, run, lanes_last, hinted=True)
 
-    chunks = _LANES if steps >= 512 * _LANES else _LANES // 2 if steps >= 128 * _LANES else _LANES // 4
-    scarce = batch < 8 or (batch < _LANES // 2 and steps >= 4096)
-    if scarce and forgets and states > 2 and steps >= 2048:
-        chunked = tile(1, chunks, max(min(room, 1024 * chunks * states), 256 * chunks * states))
-        return replace(chunked, warm_up=max(chunked.steps // 8, 32))
-    if scarce and batch * states <= (8 if forgets and steps < 2048 else 32) and states <= 8 and steps >= 128:
-        return tile(1, chunks, _CACHE)
+    if batch < 8 or (batch < _LANES // 2 and steps >= 4096):  # too few sequences to fill the lanes
+        chunks = _LANES if steps >= 512 * _LANES else _LANES // 2 if steps >= 128 * _LANES else _LANES // 4
+        long = steps >= 2048 or (states > 4 and steps >= 512 and batch * steps * states >= 8192)
+        if forgets and states > 2 and long:
+            chunks = min(chunks, 8) if steps < 2048 else chunks
+            chunked = tile(1, chunks, min(max(room, 256 * chunks * states), 1024 * chunks * states))
+            return replace(chunked, warm_up=max(chunked.steps // 8, 32))
+        if steps >= 128 and states <= 8 and batch * states <= (8 if forgets and steps < 2048 else 32):
+            return tile(1, chunks, _CACHE)
     wide = (states <= 16 or not lanes_last) and (one_way or _LANES * steps * states <= room)
     sequences = _even(batch, _LANES if wide else _LANES // 2)
     return tile(min(-(-sequences // 8) * 8, batch), 1, _CACHE // 2 if one_way else room)
