@@ -13,7 +13,7 @@ from jax.scipy.special import ndtri
 from jhmm import decoding, jobs
 from jhmm.datasets import Dataset, check_values
 from jhmm.decoding import Chain, Steps
-from jhmm.emissions.base import Emissions, log_emissions, pytree
+from jhmm.emissions.base import Emissions, locally, log_emissions, pytree
 from jhmm.observations import Names, Observations, Origin, is_traced, parse, parse_like, round_length, unshift
 from jhmm.transitions import log_sum, safe_log
 
@@ -101,6 +101,11 @@ def forecast(chain: Chain, names: Names, origin: Origin, y: Any, horizon: int, c
     return Forecast(probs[..., -horizon:, :].copy(), chain.emissions, names, origin, channels)
 
 
+def _mixed(method: str, emissions: Emissions, weights: Array, y: Array) -> Array:
+    """A method's results `(..., K, D)`, averaged over the states with `weights (..., K, 1)`."""
+    return (weights * locally(method, emissions, y)).sum(axis=-2)
+
+
 @jax.jit
 def _log_prob(emissions: Emissions, probs: Array, y: Array) -> Array:
     return log_sum(safe_log(probs) + log_emissions(emissions, y), -1)
@@ -114,9 +119,8 @@ def _quantile(channels: int, emissions: Emissions, probs: Array, levels: Array) 
     integer = np.dtype(f"int{info.bits}")
 
     def excess(y: Array) -> Array:
-        smooth = (weights * emissions.mass(y)).sum(axis=-2) == 0
-        value = (weights * emissions.cdf(y)).sum(axis=-2) - levels
-        return jnp.where(smooth, value, lax.stop_gradient(value))
+        value = _mixed("cdf", emissions, weights, y) - levels
+        return jnp.where(_mixed("mass", emissions, weights, y) == 0, value, lax.stop_gradient(value))
 
     def to_float(rank: Array) -> Array:
         size = lax.bitcast_convert_type(jnp.abs(rank), probs.dtype)
@@ -126,11 +130,11 @@ def _quantile(channels: int, emissions: Emissions, probs: Array, levels: Array) 
         def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
             low, high = ends
             middle = (low >> 1) + (high >> 1) + (low & high & 1)
-            reached = (weights * emissions.cdf(to_float(middle))).sum(axis=-2) >= levels
+            reached = _mixed("cdf", emissions, weights, to_float(middle)) >= levels
             return jnp.where(reached, low, middle), jnp.where(reached, middle, high)
 
         top = jnp.full_like(guess, np.array(info.max / 2**12, info.dtype).view(integer), integer)
-        return emissions.snap(to_float(lax.fori_loop(0, info.bits, halve, (-top, top))[1]))
+        return locally("snap", emissions, to_float(lax.fori_loop(0, info.bits, halve, (-top, top))[1]))
 
     def divide(slope: Any, change: Array) -> Array:
         density = slope(jnp.ones_like(change))
@@ -169,9 +173,7 @@ def _residuals(flat: bool, chain: Chain, steps: Steps, seed: Array, numbers: Arr
 
     missing, emissions = jnp.isnan(steps.y), chain.emissions
     y = jnp.where(missing, 0, steps.y)
-    below, above, mass = (
-        (weights * f(y)).sum(axis=-2) for f in (emissions.cdf, emissions.survival, emissions.mass)
-    )
+    below, above, mass = (_mixed(method, emissions, weights, y) for method in ("cdf", "survival", "mass"))
     shared = 0 if type(emissions).mass is Emissions.mass else jax.vmap(noise)(numbers) * mass
     below, above = lax.optimization_barrier((below - shared, above + shared))  # or XLA repeats the sums
     score = ndtri(jnp.maximum(jnp.minimum(below, above), jnp.finfo(y.dtype).tiny))

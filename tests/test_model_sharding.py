@@ -10,8 +10,18 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jhmm import HMM
-from jhmm.emissions import Gaussian
+from jhmm.emissions import Emissions, Gaussian, pytree
 from tests.models import INITIAL, MEAN, SCALE, TRANSITION, Exact, close, series
+
+
+@pytree
+class Table(Emissions):
+    """Indexing by sharded values is an error on an explicit mesh, unless each device does its own."""
+
+    rows: jax.Array
+
+    def log_density(self, y):
+        return self.rows[y[..., 0].astype(int)]
 
 
 def check(axis_type):
@@ -25,15 +35,17 @@ def check(axis_type):
 
     def jobs(y):
         gradient = jax.grad(lambda y: model.log_likelihood(y).sum())(y)
-        return model.smooth(y).probs, model.update(model.start(), y)[1], gradient
+        looked_up = HMM(INITIAL, TRANSITION, Table(np.eye(3))).log_emissions(y[..., :1] > 0)
+        return model.smooth(y).probs, model.update(model.start(), y)[1], gradient, looked_up
 
     compiled = jax.jit(jobs).lower(y).compile()
     assert "all-gather" not in compiled.as_text()
-    smoothed, filtered, gradient = compiled(y)
+    smoothed, filtered, gradient, looked_up = compiled(y)
     path = model.viterbi(y).states
     for result in smoothed, filtered, gradient, path:
         assert {len(shard.data) for shard in result.addressable_shards} == {2}
     close(smoothed, [Exact(row).smoothed for row in batch])
+    close(looked_up, np.eye(3)[(batch > 0).astype(int)])
     close(filtered, [Exact(row).filtered for row in batch])
     close(path, [Exact(row).path for row in batch])
 

@@ -40,10 +40,12 @@ def test_each_point_has_the_colour_of_its_state():
 
 def test_a_long_series_is_thinned_but_keeps_its_extremes():
     y = series(250_000)
-    y[12_345] = 40
-    points = jhmm.plot.states(build(), y, ax=Figure().subplots()).collections[0].get_offsets()
-    assert len(points) < 50_000
-    assert [12_345, 40] in points.tolist()
+    y[12_345] = 4000
+    ax = jhmm.plot.states(build(), y, ax=Figure().subplots())
+    points = ax.collections[0].get_offsets()
+    assert 10_000 < len(points) < 50_000
+    assert [12_345, 4000] in points.tolist()
+    assert ax.get_yscale() == "symlog"
 
 
 def test_transitions_are_printed_row_by_row():

@@ -1,5 +1,6 @@
 """What each command does, thin over the library."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -123,7 +124,11 @@ def decode(model: Path, file: Path, output: Path | None, **reading: Any) -> None
 
 
 def _read(file: Path, sequence: str | None, decimal: str | None, blank_lines: str | None) -> Series:
-    return Series(read_table(file, blank_lines), sequence, decimal)
+    gc.disable()  # it would keep scanning millions of rows that hold no cycles
+    try:
+        return Series(read_table(file, blank_lines), sequence, decimal)
+    finally:
+        gc.enable()
 
 
 def _check_outputs(inputs: list[Path], outputs: list[Path | None]) -> None:

@@ -119,9 +119,10 @@ class Series:
         name = self.table.names[column].casefold()
         if name in LABELS or re.search(r"[_ .]id$", name):
             return "labels"
-        cells = [cell for cell in self.table.columns[column] if not is_missing(cell)]
-        sample = cells[:: max(1, len(cells) // SAMPLE)]
-        if not cells:
+        cells = list(filter(None, self.table.columns[column]))
+        sample = [cell for cell in cells[:: max(1, len(cells) // SAMPLE)] if not is_missing(cell)]
+        sample = sample or [cell for cell in cells if not is_missing(cell)]
+        if not sample:
             return "empty"
         if name in DATES or all(COMPACT_DATE.fullmatch(cell) for cell in sample):
             return "dates"

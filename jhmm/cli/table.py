@@ -76,7 +76,7 @@ def read_table(path: Path, blank_lines: str | None = None) -> Table:
 def _split(text: str, delimiter: str, limit: int | None = None) -> list[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows = itertools.islice(reader, limit)
-    return [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in rows]
+    return [Row(reader.line_num, list(map(str.strip, cells))) for cells in rows]
 
 
 def _trimmed(cells: list[str]) -> list[str]:

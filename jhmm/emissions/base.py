@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 
 T = TypeVar("T")
 PYTREES: list[type] = []
@@ -143,11 +144,26 @@ def take(array: Any, order: Any, axis: int = 0) -> Any:
     return np.take(np.asarray(array), order, axis)
 
 
+def locally(method: str, emissions: Emissions, y: Array) -> Array:
+    """`emissions.method(y)`, on each device's own steps, so that emissions need know nothing of meshes."""
+    sharding = jax.typeof(y).sharding
+    spec = PartitionSpec(*sharding.spec[:-1])
+    function = getattr(type(emissions), method)
+    if any(spec):
+        inputs = PartitionSpec(), spec
+        function = jax.shard_map(
+            function, mesh=sharding.mesh, in_specs=inputs, out_specs=spec, check_vma=False
+        )
+    return function(emissions, y)
+
+
 def log_emissions(emissions: Emissions, y: Array) -> Array:
     """`emissions.log_density(y)`, with 0 and no gradient at steps where every channel is missing."""
     if emissions.handles_gaps:
-        return emissions.log_density(y)
+        return locally("log_density", emissions, y)
     missing = jnp.isnan(y).all(axis=-1, keepdims=True)
     # A value from the data stands in, since a constant could lie outside the support.
     stand_in = jax.lax.stop_gradient(jnp.nanmax(y, axis=tuple(range(y.ndim - 1)), keepdims=True))
-    return jnp.where(missing, 0, emissions.log_density(jnp.where(missing, jnp.nan_to_num(stand_in), y)))
+    return jnp.where(
+        missing, 0, locally("log_density", emissions, jnp.where(missing, jnp.nan_to_num(stand_in), y))
+    )

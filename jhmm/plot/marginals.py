@@ -42,6 +42,7 @@ def densities(
     axes = make_axes(ax, len(chosen), columns=min(3, len(chosen)), size=(4.6, 3.2))
     for d, panel in zip(chosen, axes, strict=True):
         _panel(panel, model, rows, d, shares, y is not None)
+        panel.ticklabel_format(axis="x", scilimits=(-3, 4))
         panel.set_xlabel(channel_label(names, d, rows.shape[1]), parse_math=False)
     state_legend(axes[0], model.num_states)
     return axes[0] if len(axes) == 1 else axes
@@ -70,6 +71,7 @@ def _panel(ax: Any, model: HMM, rows: np.ndarray, d: int, shares: np.ndarray, ob
         step = np.diff(atoms).min() if len(atoms) > 1 else 1
         low, high = _limits(values)
         _draw_masses(ax, atoms, masses, frequencies, step)
+        ax.locator_params(axis="x", integer=not (atoms % 1).any())
         ax.set(xlim=(low - step, high + step), ylabel="probability")
         return
 

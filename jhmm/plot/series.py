@@ -55,6 +55,7 @@ def _series_panel(
     ax: Any, values: np.ndarray, path: np.ndarray, ends: np.ndarray, palette: list[Any]
 ) -> None:
     steps = np.arange(len(values))
+    _tame_tails(ax, values[~np.isnan(values)])
     if len(values) <= _COLUMNS:
         ax.plot(
             np.insert(steps, ends, ends),
@@ -65,10 +66,9 @@ def _series_panel(
         )
     elif len(values) > 10 * _COLUMNS and not np.isnan(values).all():
         # Of the points that would cover one another, one stands for all.
-        low, span = np.nanmin(values), np.nanmax(values) - np.nanmin(values) or 1
-        cell = steps * 500 // len(values) * 152 + np.nan_to_num((values - low) / span * 150, nan=151).astype(
-            int
-        )
+        heights = ax.yaxis.get_transform().transform(values)
+        heights = (heights - np.nanmin(heights)) / (np.nanmax(heights) - np.nanmin(heights) or 1)
+        cell = steps * 500 // len(values) * 152 + np.nan_to_num(150 * heights, nan=151).astype(int)
         latest = np.full(500 * 152, -1)
         latest[cell] = steps
         steps = latest[latest >= 0]
@@ -85,3 +85,11 @@ def _series_panel(
     )
     if len(ends) <= 100:
         ax.vlines(ends - 0.5, 0, 1, transform=ax.get_xaxis_transform(), color=GREY, linewidth=0.7)
+
+
+def _tame_tails(ax: Any, values: np.ndarray) -> None:
+    """Turn logarithmic away from zero, if a few large values would flatten the rest into a line."""
+    if len(values):
+        low, middle, high = np.quantile(values, [0.05, 0.5, 0.95])
+        if np.ptp(values) > 30 * (high - low) > 0 and abs(middle) < 3 * (high - low):
+            ax.set_yscale("symlog", linthresh=np.median(np.abs(values[values != 0])))

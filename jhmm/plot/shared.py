@@ -48,6 +48,7 @@ def make_axes(ax: Any, count: int, columns: int, size: tuple[float, ...]) -> np.
     figure = require("matplotlib.pyplot", "plot").figure(
         figsize=(size[0] * columns, size[1] * rows + 0.3), layout="constrained"
     )
+    figure.get_layout_engine().set(w_pad=0.12)  # room for tick labels that lengthen after the layout
     return np.array([figure.add_subplot(rows, columns, i + 1) for i in range(count)])
 
 
