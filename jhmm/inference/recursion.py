@@ -120,14 +120,22 @@ def backtrack(chain: Chain, filtered: Element, end: Array) -> tuple[Array, Array
     """Given the state after the last step, choose the one before each: the first, and all `(C, A, 1, W)`."""
 
     def step(after: Array, here: Chain, filtered: Element) -> tuple[Array, Array]:
-        column = jax.tree.map(
-            lambda x: jnp.take_along_axis(x, after[:, None], 2, mode="clip"), here.transition
-        )
-        before = choose(chain.ring, chain.ring.times(filtered, at(column, jnp.s_[:, :, 0])), here.noise)
+        column = jax.tree.map(lambda x: _column(x, after), here.transition)
+        before = choose(chain.ring, chain.ring.times(filtered, column), here.noise)
         return jnp.where(here.active, before, after), after
 
     first, afters = chain.sweep(step, end, filtered, reverse=True)
     return first, jnp.concatenate([first[None], afters[:-1]])
+
+
+def _column(matrix: Array, state: Array) -> Array:
+    size = matrix.shape[2]
+    if size > 8:
+        return jnp.take_along_axis(matrix, state[:, None], axis=2, mode="clip")[:, :, 0]
+    column = matrix[:, :, 0]
+    for k in range(1, size):  # unlike a gather, selections vectorise across lanes
+        column = jnp.where(state == k, matrix[:, :, k], column)
+    return column
 
 
 def choose(ring: Semiring, weights: Element, noise: Array | None) -> Array:

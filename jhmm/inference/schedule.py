@@ -13,7 +13,6 @@ from jhmm.inference import hints
 from jhmm.inference.semirings import UNROLLED
 
 SCHEDULES = ("tiled", "parallel", "sequential")
-_LANES = 64
 _CACHE = 1 << 18  # numbers
 
 
@@ -118,8 +117,9 @@ def _tiled(batch: int, steps: int, states: int, forgets: bool, one_way: bool) ->
         run = _even(-(-steps // chunks), max(room // (sequences * chunks * states), 1))
         return Plan(sequences, chunks, run, lanes_last, hinted=True)
 
-    if batch < 8 or (batch < _LANES // 2 and steps >= 4096):  # too few sequences to fill the lanes
-        chunks = _LANES if steps >= 512 * _LANES else _LANES // 2 if steps >= 128 * _LANES else _LANES // 4
+    lanes = 32 if 8 < states <= UNROLLED else 64
+    if batch < 8 or (batch < 32 and steps >= 4096):  # too few sequences to fill the lanes
+        chunks = min(lanes, 64 if steps >= 32768 else 32 if steps >= 8192 else 16)
         long = steps >= 2048 or (states > 4 and steps >= 512 and batch * steps * states >= 8192)
         if forgets and states > 2 and long:
             chunks = min(chunks, 8) if steps < 2048 else chunks
@@ -127,8 +127,7 @@ def _tiled(batch: int, steps: int, states: int, forgets: bool, one_way: bool) ->
             return replace(chunked, warm_up=max(chunked.steps // 8, 32))
         if steps >= 128 and states <= 8 and batch * states <= (8 if forgets and steps < 2048 else 32):
             return tile(1, chunks, _CACHE)
-    wide = (states <= 16 or not lanes_last) and (one_way or _LANES * steps * states <= room)
-    sequences = _even(batch, _LANES if wide else _LANES // 2)
+    sequences = _even(batch, lanes if one_way or lanes * steps * states <= room else 32)
     return tile(min(-(-sequences // 8) * 8, batch), 1, _CACHE // 2 if one_way else room)
 
 

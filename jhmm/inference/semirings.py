@@ -84,6 +84,10 @@ class Semiring(ABC):
     def add(self, terms: list[Element]) -> Element:
         return self.total(lambda operation, part: reduce(operation, map(part, terms)))
 
+    def merge(self, terms: list[Element]) -> Element:
+        """The same, where a NaN need not survive: the log scale of its step has recorded it."""
+        return self.add(terms)
+
     def sum(self, a: Element, axis: int) -> Element:
         """The sum over an axis, which is kept."""
         size = leaf(a).shape[axis]
@@ -115,7 +119,9 @@ class Semiring(ABC):
         size, column = leaf(message).shape[1], at(message, jnp.s_[:, :, None])
         if size > self.unrolled:
             return at(self.sum(self.times(column, matrix), 1), jnp.s_[:, 0])
-        return self.add([self.times(at(column, jnp.s_[:, i]), at(matrix, jnp.s_[:, i])) for i in range(size)])
+        return self.merge(
+            [self.times(at(column, jnp.s_[:, i]), at(matrix, jnp.s_[:, i])) for i in range(size)]
+        )
 
     def opening(self, initial: Array, first: Array) -> tuple[Element, Array]:
         """The first message `(B, K)`, from the first log emissions, and the log scale taken out of it."""
@@ -202,6 +208,9 @@ class MaxPlus(Semiring):
 
     def total(self, fold: Fold) -> Array:
         return fold(jnp.maximum, lambda term: term)
+
+    def merge(self, terms: list[Array]) -> Array:
+        return reduce(lambda a, b: jnp.where(a > b, a, b), terms)  # one instruction, where `maximum` is three
 
     def divide(self, a: Array, b: Array) -> Array:
         return a - jnp.maximum(b, jnp.finfo(b.dtype).min)
