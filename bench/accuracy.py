@@ -1,4 +1,4 @@
-"""Accuracy of the default fit beside hmmlearn's, on the same draws: `python -m bench.accuracy [--data FOLDER]`."""
+"""The default fit beside hmmlearn's, on the same draws: `python -m bench.accuracy [--data FOLDER]`."""
 
 import argparse
 import logging

@@ -38,6 +38,12 @@ jax.block_until_ready(model.smoother(params, y))
 }
 
 
+def in_a_loop(iterate, parameters, data, count=8):
+    """Seconds an iteration, inside one compiled loop, as a fit runs it."""
+    loop = jax.jit(lambda start, data: jax.lax.fori_loop(0, count, lambda _, x: iterate(x, data), start))
+    return seconds(partial(loop, parameters, data))[0] / count
+
+
 def em_iteration(batch, length, states):
     """Seconds for our Gaussian and learned models, and for the faster peer's Gaussian."""
     gaussian, hmmlearn, dynamax, params = gaussian_models(np.random.default_rng(0), states, 1)
@@ -46,23 +52,25 @@ def em_iteration(batch, length, states):
     y = rows.reshape(batch, length, 1)
     emissions = jhmm.emissions.from_weights(rows[:20_000], np.eye(states)[hidden[:20_000]])
     learned = jhmm.HMM(gaussian.initial, gaussian.transition, emissions)
-    ours = [partial(step, *jax.device_put(prepare(model, y)[:2])) for model in (gaussian, learned)]
-    np.testing.assert_allclose(ours[0]()[1], hmmlearn.score(rows, [length] * batch), rtol=1e-3)
+    problems = [jax.device_put(prepare(model, y)[:2]) for model in (gaussian, learned)]
+    np.testing.assert_allclose(step(*problems[0])[1], hmmlearn.score(rows, [length] * batch), rtol=1e-3)
+
+    def our_step(parameters, problem):
+        return step(parameters, problem)[0]
 
     _, properties = dynamax.initialize()
     state = dynamax.initialize_m_step_state(params, properties)
 
-    @jax.jit
     def dynamax_step(params, y):
         statistics, _ = jax.vmap(partial(dynamax.e_step, params))(y)
-        return dynamax.m_step(params, properties, statistics, state)
+        return dynamax.m_step(params, properties, statistics, state)[0]
 
     hmmlearn.set_params(n_iter=3, tol=-np.inf, init_params="")
     others = (
-        seconds(partial(dynamax_step, params, jax.device_put(y)))[0],
+        in_a_loop(dynamax_step, params, jax.device_put(y)),
         seconds(partial(hmmlearn.fit, rows, [length] * batch))[0] / 3,
     )
-    return *(seconds(call)[0] for call in ours), min(others)
+    return *(in_a_loop(our_step, *problem) for problem in problems), min(others)
 
 
 def print_iterations():

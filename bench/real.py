@@ -1,4 +1,4 @@
-"""The real series: how they are read and scored. The folder of CSV files is an argument; none is in this repo."""
+"""The real series: how they are read and scored. The folder of CSV files is an argument."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ def series(folder: Path, name: str) -> Series:
 
 def agreement(labels: np.ndarray, decoded: Any, match: bool = True) -> tuple[float, float]:
     """Accuracy and Cohen's kappa over the labelled rows, after matching states to labels one to one."""
-    labels, decoded = labels[labels >= 0], np.asarray(decoded)[labels >= 0]
+    labels, decoded = labels[labels >= 0].astype(int), np.asarray(decoded)[labels >= 0]
     table = np.zeros((max(labels.max(), decoded.max()) + 1,) * 2)
     np.add.at(table, (labels, decoded), 1 / len(labels))
     table = table[:, linear_sum_assignment(table, maximize=True)[1]] if match else table

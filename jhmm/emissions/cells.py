@@ -56,7 +56,7 @@ class Histograms(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Cells:
-    """A partition of each channel, on the host. Codes below A are atoms, A is missing, and the rest are cells."""
+    """Each channel's partition, on the host. Codes below A are atoms, A is missing, the rest are cells."""
 
     channels: Channels
     edges: np.ndarray  # (D, C - 1)
@@ -136,7 +136,7 @@ class Tabulated(Emissions):
 
     def log_density(self, y: Array) -> Array:
         rows = (self.code_log_probs() - self.table.reference[:, None]).swapaxes(1, 2)
-        total = sum(_look_up(rows[d], y[..., d]) for d in range(len(rows)))
+        total: Any = sum(_look_up(rows[d], y[..., d]) for d in range(len(rows)))
         return total + self.shapes.log_copula(*self._scores(y)) if self.shapes.coupled else total
 
     def statistics(self, y: Array, weights: Array) -> Histograms:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jhmm.emissions.arrays import namespace
+from jhmm.emissions.arrays import namespace, to_host
 from jhmm.emissions.base import pytree
 from jhmm.emissions.coordinate import Coordinate, stack, wide
 
@@ -29,9 +29,10 @@ class Kind(NamedTuple):
 class Channels:
     """D channels. Each has point masses at `atoms (D, A)` and a remainder with a density.
 
-    `prior (D, A + 1)` counts imaginary observations of each atom and of the remainder; 0 marks an unused slot.
-    Where `step (D,)` is positive the remainder is rounded to `anchor + step * n`. A share `contamination` of it
-    follows the slope of `background` in every state, which bounds the pull of a wild value.
+    `prior (D, A + 1)` counts imaginary observations of each atom and of the remainder; 0 marks an unused
+    slot. Where `step (D,)` is positive the remainder is rounded to `anchor + step * n`. A share
+    `contamination` of it follows the slope of `background` in every state, which bounds the pull of a wild
+    value.
     """
 
     atoms: Any
@@ -72,26 +73,24 @@ class Channels:
 
     def bounds(self, d: int) -> tuple[float, float]:
         """The interval that channel d's density is confined to."""
-        return _bounds(
-            self.kinds[d],
-            *np.where(abs(self.support[d]) > UNBOUNDED / 2, [-np.inf, np.inf], self.support[d]),
-            self.anchor[d],
-        )
+        low, high = np.where(abs(self.support[d]) > UNBOUNDED / 2, [-np.inf, np.inf], self.support[d])
+        return _bounds(self.kinds[d], low, high, self.anchor[d])
 
     def describe(self, d: int, origin: float = 0.0) -> str:
         """Channel d in words."""
-        kind, atoms = (
-            self.kinds[d],
-            np.asarray(self.atoms, float)[d, np.asarray(self.prior)[d, :-1] > 0] + origin,
-        )
-        low, high = np.asarray(self.support, float)[d] + origin
+
+        def number(value: float) -> str:
+            return f"{float(f'{value:.7g}') + origin:.12g}"
+
+        host, kind = to_host(self), self.kinds[d]
+        atoms = [number(atom) for atom in host.atoms[d, host.prior[d, :-1] > 0]]
         words = {
-            "bounded": f"bounded in [{low:g}, {high:g}]",
-            "lattice": f"real, in steps of {float(np.asarray(self.step)[d]):g}",
+            "bounded": f"bounded in [{', '.join(map(number, host.bounds(d)))}]",
+            "lattice": f"real, in steps of {host.step[d]:g}",
             "categorical": f"categorical, {len(atoms)} values",
         }.get(kind, kind)
-        if len(atoms) and kind != "categorical":
-            words += ", with a mass at " + " and ".join(f"{atom:g}" for atom in atoms)
+        if atoms and kind != "categorical":
+            words += f", with a mass at {' and '.join(atoms)}"
         return words if self.declared[d] else f"{words} (guessed)"
 
     def check(self, y: np.ndarray, label: Callable[[int], str], locate: Callable[[int], str]) -> None:
@@ -142,16 +141,23 @@ def check_support(
         bad, need = abs(column) > 2 * np.pi + 1e-3, "must be in radians, between -2 pi and 2 pi"
     elif categories is not None:
         bad = ~np.isin(rounded, categories) & ~np.isnan(column)
-        need = f"must be one of the categories seen in training, {np.array2string(categories.astype(int), threshold=12)}"
-    elif kind.name in ("count", "categorical"):
-        bad, need = bad | (column % 1 > 0), "must be whole numbers" + " from 0 up" * (kind.name == "count")
+        need = (
+            f"must be among those seen in training, {np.array2string(categories.astype(int), threshold=12)}"
+        )
+    elif kind.name == "count":
+        bad, need = bad | (column % 1 > 0), "must be whole numbers from 0 up"
+    elif kind.name == "categorical":
+        bad, need = (
+            (column % 1 > 0) | (abs(column) > 1e6),
+            "must be whole numbers, such as codes 0, 1, ..., up to a million",
+        )
     if bad.any():
         row = int(bad.argmax())
         raise ValueError(f"{label} is {column[row]:g} in {locate(row)}, but {kind.name} values {need}")
 
 
 def find_channels(rows: np.ndarray, kinds: Sequence[Kind], size: float, *, atoms: bool = True) -> Channels:
-    """Describe a sample `rows (N, D)` of `size` observations. Supports in `kinds` are in the units of `rows`."""
+    """Describe a sample `rows (N, D)` of `size` observations. `kinds` are in the same units."""
     found = [
         _examine(column[~np.isnan(column)], kind, atoms) for column, kind in zip(rows.T, kinds, strict=True)
     ]
@@ -229,10 +235,8 @@ def _examine(
                 f"a categorical channel has {len(distinct)} values; the limit is {MAX_CATEGORIES}"
             )
         return name, distinct, 0.0, 0.0, wide(untie(values, 0.0, (-np.inf, np.inf)), (-np.inf, np.inf))
-    step, anchor = {
-        "count": (1.0, max(kind.low, 0.0) if kind.name is None else kind.low),
-        "lattice": (step, distinct[counts.argmax()]),
-    }.get(name, (0.0, 0.0))
+    grids = {"count": (1.0, 0.0), "lattice": (step, distinct[counts.argmax()])}
+    step, anchor = grids.get(name, (0.0, 0.0))
     atoms = distinct[special & (not step) & (name != "gaussian")]
     rest = values[~np.isin(values, atoms)]
     bounds = _bounds(name, kind.low, kind.high, anchor)

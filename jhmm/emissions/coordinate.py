@@ -65,7 +65,7 @@ class Coordinate:
         centre, scale = (xp.take_along_axis(x, narrowest, -1)[..., 0] for x in (self.centres, self.scales))
 
         def halve(step: jax.Array, u: jax.Array) -> jax.Array:
-            return u + xp.where(self(centre + scale * xp.sinh(u))[0] < t, 16, -16) * 0.5 ** step.astype(
+            return u + xp.where(self(centre + scale * xp.sinh(u))[0] < t, 21, -21) * 0.5 ** step.astype(
                 u.dtype
             )
 
@@ -94,20 +94,24 @@ def candidates(values: np.ndarray, bounds: tuple[float, float], kind: str) -> li
     if kind == "gaussian":
         return [_spanning(linear, values, bounds, margin=0.5)]
 
+    def finest(y: float) -> float:
+        """The least scale at y that float32 can work with."""
+        return max(1e-6 * abs(y), 1e-16 * span)
+
     def logarithms(side: int, bound: float, inward: np.ndarray) -> list[Term]:
         """Terms that stretch one end, from most to least."""
         edge, depth = inward[0], abs(median - inward[0])
         spacing = abs(inward[min(5, len(inward) - 1)] - edge) / 5
-        shifts = np.maximum(
-            [min(max(3 * spacing, 2e-3 * depth), 0.03 * depth), 0.1 * depth, 0.7 * depth], 1e-7 * span
-        )
+        least = min(2e-3 * depth, abs(inward[len(inward) // 100] - edge))
+        shifts = np.array([min(max(3 * spacing, least), 0.03 * depth), 0.1 * depth, 0.7 * depth])
+        shifts = np.maximum(shifts, finest(edge))
         if abs(bound - edge) < shifts[1]:
             return [(bound, shift) for shift in shifts]
         return [(edge + side * shift, shift / 4) for shift in shifts]
 
     left, right = logarithms(-1, bounds[0], values), logarithms(1, bounds[1], values[::-1])
     quantiles = np.quantile(values, (np.arange(TERMS)[:, None] + [0.2, 0.5, 0.8]) / TERMS)
-    local = [(q[1], max(6 * np.diff(q).min(), 1e-7 * span)) for q in quantiles]
+    local = [(q[1], max(6 * np.diff(q).min(), finest(q[1]))) for q in quantiles]
     choices = [linear, [(median, 2 * (upper - lower))], [(median, (upper - lower) / 2)], local]
     choices += [[term] for term in (left if upper + lower > 2 * median or high + low > 2 * median else [])]
     choices += [[term] for term in (right if upper + lower < 2 * median or high + low < 2 * median else [])]
@@ -116,7 +120,7 @@ def candidates(values: np.ndarray, bounds: tuple[float, float], kind: str) -> li
 
 
 def wide(values: np.ndarray, bounds: tuple[float, float]) -> Coordinate:
-    """A coordinate whose slope is a broad density over `values`, with tails like |y|^-5 or ends at `bounds`."""
+    """A coordinate whose slope is a broad density over `values`, with power tails or ends at `bounds`."""
     centre, scale = (values[0] + values[-1]) / 2, (values[-1] - values[0]) / 2
     ends = [
         end if np.isfinite(end) else centre + side * 1.5 * scale
@@ -152,7 +156,7 @@ def _spanning(
 
 def _between(terms: Sequence[Term], ends: np.ndarray, softness: np.ndarray, size: int = 1) -> Coordinate:
     ends = ends + np.where(softness == WALL, [-8 * WALL, 8 * WALL], 0) * (ends[1] - ends[0])
-    padded = [*terms, *terms[:1] * (size - len(terms))]
+    padded = [*terms, *[terms[0]] * (size - len(terms))]
     centres, scales = np.array(padded, jax.dtypes.canonicalize_dtype(float)).astype(float).T
     weight = 1 / (ends[1] - ends[0])
     return Coordinate(

@@ -59,7 +59,9 @@ def rank_coordinates(
 def join(cells: Cells, singles: list[Shapes], factor: np.ndarray | None) -> Shapes:
     """Shapes for all channels, from those of each and the copula's factor."""
     names = "coefficients", "precision", "logits", "prior"
-    arrays = {name: np.concatenate([getattr(single, name) for single in singles]) for name in names}
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(single, name) for single in singles]) for name in names
+    }
     channels = cells.channels
     return dataclasses.replace(
         singles[0], **arrays, factor=factor, periodic=channels.periodic, coupled=channels.coupled
@@ -122,10 +124,9 @@ def _gaussians(cells: Cells, table: Table, histograms: np.ndarray, roughness: fl
     slots, counts = split(histograms, shapes)
     flat = np.full((*counts.shape[:2], cells.nodes), 1 / cells.nodes)
     coefficients = logspline.from_moments(shapes.basis, periodic, table.spread(flat, counts))
-    shapes = dataclasses.replace(
+    return dataclasses.replace(
         shapes, coefficients=coefficients, logits=np.log(slots + prior[:, None] + 1e-30)
     )
-    return shapes
 
 
 def _improve(shapes: Shapes, table: Table, histograms: np.ndarray) -> Shapes:
@@ -142,7 +143,7 @@ def _improve(shapes: Shapes, table: Table, histograms: np.ndarray) -> Shapes:
 
 
 def _gaussian_fit(ends: np.ndarray, counts: np.ndarray, nodes: int) -> float:
-    """About the log-likelihood of `counts (K, C)` under one Gaussian for each state, given the cells' ends."""
+    """About the log-likelihood of `counts (K, C)` under a Gaussian for each state, given the cells' ends."""
     widths, middles, total = np.diff(ends), (ends[1:] + ends[:-1]) / 2, counts.sum(axis=1) + 1e-9
     variance = counts @ (middles**2 + widths**2 / 12) / total - (counts @ middles / total) ** 2 + nodes**-2.0
     return float(counts.sum(axis=0) @ np.log(widths + 1e-12) - total @ np.log(variance) / 2)

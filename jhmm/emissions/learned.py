@@ -23,7 +23,7 @@ NEWTON_STEPS = 8
 
 @pytree
 class Learned(Emissions):
-    """The emissions that `jhmm.fit` returns. In state k, channel d is one of its atoms or else has the density
+    """What `jhmm.fit` learns. In state k, channel d is one of its atoms or else has the density
 
         (1 - e) exp(s_kd(t(y))) t'(y) / Z_kd + e b(y),
 
@@ -138,6 +138,13 @@ class Learned(Emissions):
         shapes = jax.lax.fori_loop(0, NEWTON_STEPS, lambda _, shapes: shapes.update(statistics), self.shapes)
         return dataclasses.replace(self, shapes=shapes)
 
+    @jax.jit
+    @broadcasting
+    def snap(self, y: Array) -> Array:
+        atoms, slot = self.channels.atoms, self.channels.slot(y)
+        nearest = atoms[np.arange(self.num_channels), jnp.minimum(slot, atoms.shape[-1] - 1)]
+        return jnp.where(slot < atoms.shape[-1], nearest, self._on_lattice(y, jnp.round)) + 0.0
+
     def unconstrained(self) -> tuple[Any, Callable[[Any], "Learned"]]:
         params, rebuild = self.shapes.unconstrained()
         return params, lambda params: dataclasses.replace(self, shapes=rebuild(params))
@@ -228,8 +235,8 @@ class Learned(Emissions):
         grids = [
             np.r_[ends, (np.arange(size) + 0.5) / size, 1 - ends][:, None] + 0 * columns for _, size in parts
         ]
-        points = [part.invert(jnp.asarray(grid)) for (part, _), grid in zip(parts, grids, strict=True)]
-        points = jnp.sort(jnp.concatenate(points), axis=0)
+        tables = [part.invert(jnp.asarray(grid)) for (part, _), grid in zip(parts, grids, strict=True)]
+        points = jnp.sort(jnp.concatenate(tables), axis=0)
         table, states = self._remainder_cdf(points), states[..., None]
         index, last = jnp.zeros(levels.shape, "int32"), len(points) - 2
         for stride in 2 ** np.arange(last.bit_length())[::-1]:

@@ -1,7 +1,7 @@
 """Densities on [0, 1] whose logarithm is a cubic spline, and their penalised fit to a histogram.
 
 Two basis functions give a Gaussian (a von Mises law, if periodic), and the rest are cosines of rising
-frequency. The penalty is a weighted sum of the squared third derivative of those at evenly spaced places.
+frequency. The penalty is a weighted sum of their squared derivative at evenly spaced places.
 """
 
 import functools
@@ -15,7 +15,7 @@ from jhmm.emissions.arrays import log_softmax, matmul, namespace, solve_positive
 SIZE = 40  # coefficients
 FREE = 2  # of which unpenalised
 PLACES = 48
-DECAY = 3.0
+DECAY = 2.5  # the order of the penalised derivative
 PIECES = 96
 STEPS = np.array([1, 0.5, 0.2, 0.05, 0.01, 1e-3, 0])
 
@@ -38,7 +38,7 @@ def control(periodic: tuple[bool, ...]) -> np.ndarray:
 
 @functools.cache
 def roughness(periodic: tuple[bool, ...]) -> np.ndarray:
-    """From coefficients to the free ones and the third derivative at each place, `(D, FREE + PLACES, SIZE)`."""
+    """Gives the free coefficients and the penalised derivative at each place, `(D, FREE + PLACES, SIZE)`."""
     t, j = (np.arange(PLACES)[:, None] + 0.5) / PLACES, frequencies(periodic)[:, None]
     phase = np.pi / 2 * (np.arange(SIZE - FREE) % 2) * np.array(periodic)[:, None, None]
     return np.stack(
@@ -99,9 +99,9 @@ def gram(rows: Any, weights: Any) -> Any:
 
 
 def newton(periodic: tuple[bool, ...], coefficients: Any, precision: Any, counts: Any) -> Any:
-    """One step up sum_g counts[g] log p_g - sum_i precision[i] (roughness @ a)_i^2 / 2, for `counts (D, K, G)`.
+    """One step up sum_g counts[g] log p_g - sum_i precision[i] (roughness @ a)_i^2 / 2.
 
-    The step is the best of a few multiples of Newton's, zero included, so the objective never falls.
+    `counts` are `(D, K, G)`. The step is the best of a few multiples of Newton's, zero included.
     """
     xp, basis, rough = (
         namespace(coefficients, counts),

@@ -30,13 +30,13 @@ class Counts(NamedTuple):
 
 @pytree
 class Shapes:
-    """For each channel and state, a log-spline and the shares of the atoms; for each state, a Gaussian copula.
+    """For each channel and state, a log-spline and the atoms' shares; for each state, a Gaussian copula.
 
-    `precision (D, K, P)` weighs the roughness of the `coefficients (D, K, M)`, place by place.
-    `logits (D, K, A + 1)` weigh the atoms and the remainder, with `prior (D, A + 1)` imaginary observations.
-    `factor (K, E, E)`, once its rows have unit length, is the Cholesky factor of the correlation between the
-    channels in `coupled`. `sizes (K,)` are about the numbers of steps that the states were fitted on. To those
-    the prior adds `independence` steps with no correlation.
+    `precision (D, K, P)` weighs the roughness of the `coefficients (D, K, M)`, place by place. `logits (D, K,
+    A + 1)` weigh the atoms and the remainder, with `prior (D, A + 1)` imaginary observations. `factor (K, E,
+    E)`, once its rows have unit length, is the Cholesky factor of the correlation between the channels in
+    `coupled`. `sizes (K,)` are about the numbers of steps that the states were fitted on. To those the prior
+    adds `independence` steps with no correlation.
     """
 
     coefficients: Any

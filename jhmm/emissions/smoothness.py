@@ -10,16 +10,16 @@ from jhmm.emissions.cells import Histograms, Table, split
 from jhmm.emissions.logspline import FREE, PLACES
 from jhmm.emissions.shapes import Shapes
 
-ROUGHNESS = np.geomspace(1e-2, 1e5, 71)  # prior standard deviations of the third derivative
+ROUGHNESS = np.geomspace(1e-2, 1e5, 71)  # prior standard deviations of the penalised derivative
 SIMPLE, FLEXIBLE = ROUGHNESS[0], 50.0
-PARSIMONY = 0.25  # what each effective degree of freedom must earn beyond the marginal likelihood, in nats
+PARSIMONY = 0.75  # what each effective degree of freedom must earn beyond the marginal likelihood, in nats
 REACH = 2.0  # over how many places roughness is pooled
-EVENNESS = 0.3  # degrees of freedom that the even roughness counts for at each place
+EVENNESS = 0.1  # degrees of freedom that the even roughness counts for at each place
 CONTRAST = 1e4
 
 
 class Assessment(NamedTuple):
-    """By channel and state: the present smoothness' cost and freedom, and a better one with its likely gain."""
+    """By channel and state: the present smoothness' cost and freedom, and a better one with its gain."""
 
     occam: np.ndarray
     freedom: np.ndarray
@@ -30,7 +30,7 @@ class Assessment(NamedTuple):
 def assess(
     shapes: Shapes, table: Table, histograms: Histograms, rigid: np.ndarray, rounds: int = 2
 ) -> Assessment:
-    """Raise Laplace's approximation to the marginal likelihood: over the roughness as a whole, then by place."""
+    """Raise the marginal likelihood (by Laplace) over the roughness as a whole, and then place by place."""
     information, target = _evidence_terms(shapes, table, histograms)
     rough, variance = (
         logspline.roughness(shapes.periodic)[:, None, FREE:, FREE:],
@@ -39,7 +39,7 @@ def assess(
     kernel, repeats = _kernel(shapes.periodic), redundancy(histograms, shapes.logits.shape[-1])[..., None]
 
     def spectrum(variance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Directions in which the prior is white and the information diagonal; the information; the signal."""
+        """Directions that make the prior white and H diagonal, with H and b along them."""
         root = np.linalg.inv(np.linalg.cholesky(logspline.gram(rough, 1 / variance)))
         strengths, directions = np.linalg.eigh(root @ information @ root.swapaxes(2, 3))
         directions = root.swapaxes(2, 3) @ directions
@@ -82,18 +82,23 @@ def assess(
     return Assessment(occam, FREE + freedom, precision_for(chosen, shapes.nodes), highest - present)
 
 
-def redundancy(histograms: Histograms, first: int, degree: int = 3) -> np.ndarray:
-    """How many steps tell as much about a shape as one independent step, `(D, K)`; cells start at code `first`.
-
-    It is 1 under the model. If values drift within a state with autocorrelation r, a cubic in them has about
-    r^3, and evidence for a shape that ignored this would follow every excursion.
-    """
+def autocorrelation(histograms: Histograms, first: int) -> np.ndarray:
+    """Of successive values within a state, `(D, K)`: about 0 under the model. Cells start at code `first`."""
     if histograms.neighbours is None:
-        return np.ones(histograms.weights.shape[:2])
+        return np.zeros(histograms.weights.shape[:2])
     counts, (pairs, apart) = histograms.weights[..., first:], histograms.neighbours
     codes, total = np.arange(counts.shape[-1]), counts.sum(axis=-1) + 1e-9
     variance = counts @ codes**2 / total - (counts @ codes / total) ** 2
-    correlation = np.clip(1 - (apart / (2 * np.maximum(variance, 1e-9)) + 2) / (pairs + 2), 0, 0.98) ** degree
+    return np.clip(1 - (apart / (2 * np.maximum(variance, 1e-9)) + 2) / (pairs + 2), 0, 0.98)
+
+
+def redundancy(histograms: Histograms, first: int, degree: int = 3) -> np.ndarray:
+    """How many steps tell as much about a moment of this degree as one independent step, `(D, K)`.
+
+    If values drift within a state with autocorrelation r, a cubic in them has about r^3, and evidence for a
+    shape that ignored this would follow every excursion.
+    """
+    correlation = autocorrelation(histograms, first) ** degree
     return (1 + correlation) / (1 - correlation)
 
 
@@ -139,5 +144,5 @@ def _kernel(periodic: tuple[bool, ...]) -> np.ndarray:
 
 
 def precision_for(variance: np.ndarray, nodes: int) -> np.ndarray:
-    """From the third derivative's prior variance. The free terms get just enough to keep a state wider than a node."""
+    """From the derivative's variance. The free terms get enough to keep a state wider than a node."""
     return np.concatenate([np.full((*variance.shape[:2], FREE), 200 / nodes**4), 1 / variance], axis=-1)

@@ -24,7 +24,7 @@ PARTS = ("initial", "transition", "emissions", "regression")
 def make_rules(
     initial: Any, transition: Any, *, learned: bool, mode: str | None, frozen: Any = (), dense: bool = True
 ) -> Problem:
-    """A problem without data, in which the zeros of these laws stay. Only learned emissions get priors on moves."""
+    """A problem without data, in which these laws' zeros stay. Only `learned` fits get a prior on moves."""
     if mode not in (None, "stationary", "free"):
         raise ValueError(f"initial must be 'stationary', 'free' or None, not {mode!r}")
     frozen = frozenset([frozen] if isinstance(frozen, str) else frozen)
@@ -43,8 +43,8 @@ def make_rules(
 def pool_moves(rules: Problem, moves: np.ndarray) -> Problem:
     """Rules whose prior evens out where each state goes when it leaves, and keeps how long it stays.
 
-    The prior's strength is the one that makes the expected `moves (K, K)` likeliest (a Dirichlet-multinomial),
-    up to that of the average count. Destinations that plainly differ are left alone.
+    The prior's strength is the one that makes the expected `moves (K, K)` likeliest (a Dirichlet-
+    multinomial), up to that of the average count. Destinations that plainly differ are left alone.
     """
     size = len(moves)
     if size < 3 or not (rules.dense and rules.imagined.any()):

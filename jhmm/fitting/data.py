@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -33,8 +34,13 @@ class Part:
     covariates: Observations | None = None
     spans: list[Span] | None = None
 
+    @functools.cached_property
+    def labels(self) -> np.ndarray:
+        """The known states end to end, and -1 elsewhere; empty if none were given."""
+        return np.zeros(0, int) if self.known is None else self.known.rows[:, 0].astype(int)
+
     def cut(self, spans: list[Span]) -> "Part":
-        def take(whole: Observations | None) -> Observations | None:
+        def take(whole: Observations | None) -> Any:
             if whole is None:
                 return None
             copies = [np.array(whole.data[b][i:j]) for b, i, j in spans]
@@ -152,7 +158,7 @@ class Data:
         check: Callable[[np.ndarray, Callable[[int], str]], None],
         categorical: Iterable[int] = (),
     ) -> tuple[np.ndarray, int]:
-        """Check every value. Gives about `limit` rows, with the extremes and each category, and the steps seen."""
+        """Check every value. Gives about `limit` rows, extremes and categories included, and the count."""
         stride, samples, seen, position = -(-self.steps // limit), [], 0, 0
         rng, categorical = np.random.default_rng(0), list(categorical)
         for piece in self.pieces():
@@ -174,7 +180,7 @@ class Data:
         return np.concatenate(samples), seen
 
     def sample(self, limit: int) -> "Data":
-        """Windows spread over the data, of about `limit` steps in all; the data itself if it is not much more."""
+        """Windows spread over the data, of about `limit` steps in all, unless it is not much longer."""
         if self.steps <= 1.6 * limit and not self.streamed:
             return self
         share, owed, parts = min(1.0, limit / self.steps), 0.5, []
@@ -196,10 +202,9 @@ class Data:
     def labelled(self) -> "Data":
         """The same steps, with the values of those whose state is unknown taken as missing."""
         part = self.first
-        values = [
-            np.where(known >= 0, y, np.nan)
-            for y, known in zip(part.y.sequences, part.known.sequences, strict=True)
-        ]
+        values = np.split(
+            np.where(part.labels[:, None] >= 0, part.y.rows, np.nan), part.y.lengths.cumsum()[:-1]
+        )
         return Data.of(
             dataclasses.replace(part, y=Observations(values, "list", part.y.names)),
             self.streamed,
@@ -244,7 +249,7 @@ def _gather(array: Any) -> Any:
 def _sharding(y: Any) -> NamedSharding | None:
     if not isinstance(y, jax.Array) or y.ndim < 3 or y.sharding.shard_shape(y.shape)[0] == len(y):
         return None
-    devices = sorted(y.sharding.device_set, key=lambda device: device.id)
+    devices = sorted(y.sharding.device_set, key=operator.attrgetter("id"))
     mesh = Mesh(np.array(devices), ("sequences",), axis_types=(jax.sharding.AxisType.Auto,))
     return NamedSharding(mesh, PartitionSpec("sequences"))
 
@@ -258,8 +263,7 @@ def _concatenate(parts: list[Part]) -> Part:
 def _locate(piece: Part, single: bool, row: int) -> str:
     if piece.spans is None:
         return piece.y.locate(row)
-    for b, start, stop in piece.spans:
-        if row < stop - start:
-            break
-        row -= stop - start
-    return f"row {start + row}" if single else f"row {start + row} of sequence {b}"
+    ends = piece.y.lengths.cumsum()
+    index = int(np.searchsorted(ends, row, side="right"))
+    sequence, _, stop = piece.spans[index]
+    return f"row {stop + row - ends[index]}" + ("" if single else f" of sequence {sequence}")

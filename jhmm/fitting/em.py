@@ -20,11 +20,11 @@ PATIENCE = 2
 
 
 class Run(NamedTuple):
-    """The best parameters with their objective and statistics, the objective by pass, and whether it settled."""
+    """The best parameters with their objective and `Statistics`, and the objective after each pass."""
 
     parameters: Parameters
     value: Any
-    statistics: Statistics
+    statistics: Any
     history: Any
     passes: Any
     converged: Any
@@ -161,7 +161,7 @@ def _flatten(parameters: Parameters) -> tuple[Array, Callable[[Array], Parameter
 
 
 def _gauge(parameters: Parameters, shares: Any = None) -> Array:
-    """A vector whose changes measure changes of the model or, given the states' `shares`, its entries' weights."""
+    """A vector that measures changes of the model or, given the states' `shares`, its entries' weights."""
     by_state = [jnp.sqrt(parameters.transition)]
     if isinstance(shapes := parameters.emissions, Shapes):
         by_state += [jnp.sqrt(shapes.node_probs), jnp.exp(shapes.log_shares / 2)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -43,7 +44,7 @@ def ascend(
         if batch_size is None
         else dataclasses.replace(problem, batches=(_windows(runner, parameters),))
     )
-    anchor, state, stalls = parameters, None, 0
+    anchor, state, stalls = parameters, None, 0.0
     history = [float(_value(parameters, problem))]
     while len(history) <= iterations and stalls < PATIENCE:
         count = min(CHUNK, iterations + 1 - len(history))
@@ -125,13 +126,13 @@ def _free(
 ) -> tuple[Any, Callable[[Any], Parameters]]:
     """Free reals for the parts that are not frozen, and the map back. Given `steps`, the laws' are scaled."""
 
-    def law(probabilities: Array, information: Array) -> tuple[Array, Callable[[Array], Array]]:
+    def law(probabilities: Array, information: Any) -> tuple[Array, Callable[[Array], Array]]:
         logits, rebuild = free_probabilities(probabilities)
         scale = 1 if steps is None else (information * probabilities + 1 / steps) ** -0.5
         return jnp.zeros_like(logits), lambda change: rebuild(logits + scale * change)
 
     sequences = sum(len(batch.lengths) for batch in problem.batches)
-    parts = {
+    parts: dict[str, Any] = {
         "initial": law(anchor.initial, sequences / (1 if steps is None else steps)),
         "transition": law(anchor.transition, stationary(anchor.transition)[:, None]),
     }
@@ -157,7 +158,7 @@ def _windows(runner: Runner, parameters: Parameters) -> Batch:
     batches, entry = part.batches(runner.encode, runner.regression), stationary(parameters.transition)
     longest, rows = batches[0].values.shape[1], []
     for group, batch in zip(part.y.groups, batches, strict=True):
-        batch = jax.tree.map(lambda x, size=len(group.members): x[:size], batch)
+        batch = jax.tree.map(operator.itemgetter(slice(len(group.members))), batch)
         batch = jax.tree.map(
             lambda x: (
                 x

@@ -44,7 +44,7 @@ def update(
     intercepts: bool,
     slopes: bool,
 ) -> tuple[Array, Regression]:
-    """Move the `intercepts`, the `slopes` or both. The transition's rows are left for the caller to normalise."""
+    """Move the `intercepts`, the `slopes` or both. The caller normalises the transition's rows."""
     gradient, information = sums
     size, terms = gradient.shape[:2]
     imagined = jnp.where(allowed, imagined, 0)

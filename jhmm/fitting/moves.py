@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy.special import expit, xlogy
 from jhmm.emissions.cells import Cells, Table, split
 from jhmm.emissions.estimation import fit_shapes
 from jhmm.emissions.shapes import Shapes, correlate
-from jhmm.emissions.smoothness import FLEXIBLE, SIMPLE
+from jhmm.emissions.smoothness import FLEXIBLE, SIMPLE, autocorrelation
 from jhmm.fitting.objective import Parameters, Statistics
 from jhmm.fitting.peaks import gaussian_terms
 
@@ -40,11 +41,7 @@ class Moves:
             return total
 
         alone = [fit([k]) for k in range(len(moves))]
-        pairs = [
-            (i, j) if sizes[i] >= sizes[j] else (j, i)
-            for i in np.flatnonzero(alive)
-            for j in np.flatnonzero(alive[:i])
-        ]
+        pairs = itertools.combinations([int(k) for k in np.argsort(-sizes) if alive[k]], 2)
         return sorted(
             pairs, key=lambda p: alone[p[0]] + alone[p[1]] - fit(list(p)) - _log_likelihood(_lump(moves, *p))
         )
@@ -62,23 +59,27 @@ class Moves:
     def proposals(self, count: int) -> Iterator[Parameters]:
         """Merge one of the closest pairs, and use the freed state to split one of the most promising."""
         weights, size = self.sums.emissions.weights, len(self.sums.moves)
-        gains = _bisect(weights[..., self.cells.missing + 1 :], self.positions)[0].max(axis=0)
-        promising = np.argsort(-gains - 1e-3 * self.sums.moves.sum(axis=1))
-        options = []
+        first, sizes = self.cells.missing + 1, self.sums.moves.sum(axis=1)
+        # A state that holds two shows it in its shape or, if they last, in the order of its values.
+        lasting = -sizes * np.log1p(-(autocorrelation(self.sums.emissions, first) ** 2))
+        gains = _bisect(weights[..., first:], self.positions)[0] + lasting
+        promising = np.argsort(-gains.max(axis=0) - 1e-3 * sizes)
+        options: list[tuple[float, int, int, int]] = []
         for rank, (kept, freed) in enumerate(self.merges(np.ones(size, bool))[:count]):
             others = [k for k in promising if k not in (kept, freed)]
             options += [(rank + place, kept, freed, k) for place, k in enumerate(others[:count])]
             options.append((rank + 1.5, kept, freed, kept))
         for _, kept, freed, parent in sorted(options)[:count]:
             members = [kept, freed] if parent == kept else [parent]
-            yield self._split(
-                self.merged(kept, freed), weights[:, members].sum(axis=1, keepdims=True), parent, freed
-            )
+            histograms = weights[:, members].sum(axis=1, keepdims=True)
+            yield self._split(self.merged(kept, freed), histograms, gains[:, parent].argmax(), parent, freed)
 
-    def _split(self, parameters: Parameters, histograms: np.ndarray, parent: int, child: int) -> Parameters:
+    def _split(
+        self, parameters: Parameters, histograms: np.ndarray, d: int, parent: int, child: int
+    ) -> Parameters:
+        """Cut the parent, which has these `histograms`, in two along channel d."""
         first = self.cells.missing + 1
-        gains, shares = _bisect(histograms[..., first:], self.positions)
-        d = gains.argmax()
+        shares = _bisect(histograms[..., first:], self.positions)[1]
         counts = histograms[d, 0, first:]
         share = (shares[d, 0] @ counts + 0.5) / (counts.sum() + 1)
         portions = np.full(histograms.shape, share)
@@ -99,7 +100,7 @@ class Moves:
 
 
 def _bisect(counts: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Two Gaussians for each histogram `(D, K, C)`: their gain on one `(D, K)`, and the second's share by cell."""
+    """Two Gaussians for each histogram `(D, K, C)`: their gain on one, and the second's share by cell."""
     log_density = functools.partial(gaussian_terms, positions=positions[:, None])
     ranks = (counts.cumsum(axis=-1) - counts / 2) / (counts.sum(axis=-1, keepdims=True) + 1e-9)
     shares = (ranks > np.array([0.5, 0.03, 0.97])[:, None, None, None]).astype(float)

@@ -43,7 +43,7 @@ class Batch(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """Sums over sequences: log-likelihood, first states `(K,)`, moves `(K, K)`, and those of the other parts."""
+    """Sums over sequences: log-likelihood, first states `(K,)`, moves `(K, K)`, and the other parts' own."""
 
     log_likelihood: Any
     first: Any
@@ -56,9 +56,10 @@ class Statistics(NamedTuple):
 class Problem:
     """The data and the rules of a fit.
 
-    Values are the codes of cells if there is a `table`. `starts (K,)` and `moves (K, K)` say what is allowed, and
-    the prior imagines that the allowed moves happened `imagined (K, K)` times. Unless `monotone`, an EM step stands even if it
-    lowers the objective, as one that fits marginals without their copula may. `dense` keeps moves above zero.
+    Values are the codes of cells if there is a `table`. `starts (K,)` and `moves (K, K)` say what is allowed,
+    and the prior imagines that the allowed moves happened `imagined (K, K)` times. Unless `monotone`, an EM
+    step stands even if it lowers the objective, as one that fits marginals without their copula may. `dense`
+    keeps moves above zero.
     """
 
     batches: tuple[Batch, ...]
@@ -126,7 +127,7 @@ def expect(parameters: Parameters, problem: Problem, batch: Batch) -> tuple[Stat
     ), last
 
 
-def log_likelihood(parameters: Parameters, problem: Problem) -> Array:
+def log_likelihood(parameters: Parameters, problem: Problem) -> Any:
     """Of all the batches, and differentiable."""
     return sum(
         inference.log_likelihood(

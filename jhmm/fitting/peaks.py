@@ -32,7 +32,7 @@ def find_peaks(counts: np.ndarray, smooth: np.ndarray, ends: np.ndarray, size: i
     inside = np.flatnonzero((ranks > 3) & (ranks < ranks[-1] - 3))
     if len(inside) < 3 * size:
         return None
-    even = np.linspace(*positions[inside[[0, -1]]], size + 1)[1:-1]
+    even = np.linspace(positions[inside[0]], positions[inside[-1]], size + 1)[1:-1]
     density, within = density[inside], positions[inside]
     depth = np.minimum(np.maximum.accumulate(density), np.maximum.accumulate(density[::-1])[::-1]) - density
     depth[1:-1] *= (density[1:-1] < density[:-2]) & (density[1:-1] <= density[2:])

@@ -9,7 +9,7 @@ import numpy as np
 from jhmm.emissions import Emissions, Learned, estimation, smoothness
 from jhmm.emissions.arrays import to_host
 from jhmm.emissions.cells import Cells
-from jhmm.emissions.coordinate import stack, unstack
+from jhmm.emissions.coordinate import unstack
 from jhmm.fitting import assembly
 from jhmm.fitting.data import Data
 from jhmm.fitting.em import Run
@@ -43,7 +43,7 @@ def refine(
         method: `"em"` or `"gradient"`. Emissions without `statistics` and `update` are fitted by gradients.
         optimizer: any optax optimiser, in place of L-BFGS. It minimises minus the objective for each step.
         batch_size: sequences in each of the optimiser's minibatches; long ones count as several windows.
-        frozen: parts to leave as they are, among `"initial"`, `"transition"`, `"emissions"` and `"regression"`.
+        frozen: parts to leave alone, among `"initial"`, `"transition"`, `"emissions"` and `"regression"`.
         adapt: whether a pilot run first chooses learned emissions' smoothness and coordinates for this data.
         seed: for the minibatches.
 
@@ -64,7 +64,7 @@ def refine(
 
     with runner.bar:
         if layout is not None and adapt:
-            runner, parameters, layout = _adapt(Search(runner, runner.cells, 60), parameters, layout)
+            runner, parameters, layout = _adapt(Search(runner, layout.cells, 60), parameters, layout)
         table = layout and layout.placed
         if by_em:
             run = runner.run(parameters, max_iterations, tolerance, table=table)
@@ -91,9 +91,9 @@ def refine(
         if layout is not None:
             shapes = run.parameters.emissions
             freedom = smoothness.assess(
-                shapes, layout.table, sums.emissions, estimation.rigid(runner.cells)
+                shapes, layout.table, sums.emissions, estimation.rigid(layout.cells)
             ).freedom
-            emissions = Learned(runner.cells.channels, stack(layout.coordinates), shapes)
+            emissions = layout.learned(shapes)
         else:
             emissions = run.parameters.emissions
         kept = {part: getattr(model, part) for part in rules.frozen}
@@ -112,7 +112,7 @@ def prepare(
     initial: str | None = None,
     frozen: Any = (),
 ) -> tuple[Parameters, Problem, Cells | None]:
-    """The arguments of `step` and `climb` for `model` on `y`, and the cells that encode further data, if any."""
+    """The arguments of `step` and `climb` for `model` on `y`, and any cells that encode further data."""
     runner, parameters, layout, _ = _prepare(model, y, states, covariates, initial, frozen)
     runner.bar.close()
     return parameters, runner.problem(table=layout and layout.placed), runner.cells
@@ -140,7 +140,7 @@ def _prepare(
     assembly.check_states(data, model.num_states)
 
     def check(rows: np.ndarray, locate: Callable[[int], str]) -> None:
-        if learned:
+        if isinstance(model.emissions, Learned):
             model.emissions.channels.check(rows - (model.origin or 0.0), data.first.y.label, locate)
         else:
             emissions.check(rows - (model.origin or 0.0), model.names)
@@ -164,7 +164,7 @@ def _prepare(
 
 
 def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Runner, Parameters, Layout]:
-    """The priors and the start, with the coordinates and smoothness that suit the optimum that EM finds from it."""
+    """The priors and the start, with the coordinates and smoothness that suit EM's optimum from there."""
     pilot = search.sampled()
     first = pilot.run(parameters, layout, 30)
     _check_possible(first.run)

@@ -14,11 +14,11 @@ from jhmm.model import HMM
 class Fit:
     """A fitted `model` with its diagnostics; print it for a summary.
 
-    `log_likelihood` is that of all of y. `history` is the objective, the log-likelihood less the penalties, at
-    the start and after each iteration of the last run. `degrees_of_freedom` counts each spline by its effective
-    number of parameters. `shares (K,)` are the states' expected shares of the `steps` that held a value, and
-    `spare` lists states that the data does not support. `initial` and `frozen` record those arguments,
-    and `notes` say where the fit is not simply the likeliest model found.
+    `log_likelihood` is that of all of y. `history` is the objective, the log-likelihood less the penalties,
+    at the start and after each iteration of the last run. `degrees_of_freedom` counts each spline by its
+    effective number of parameters. `shares (K,)` are the states' expected shares of the `steps` that held a
+    value, and `spare` lists states that the data does not support. `initial` and `frozen` record those
+    arguments, and `notes` say where the fit is not simply the likeliest model found.
     """
 
     model: HMM
@@ -61,21 +61,21 @@ class Fit:
             return 1 / (transition * (1 - np.eye(len(transition)))).sum(axis=1)
 
     def __repr__(self) -> str:
-        model, emissions = self.model, self.model.emissions
+        model, emissions, size = self.model, self.model.emissions, self.model.num_states
         lines = [
-            f"HMM with {model.num_states} state{'s' * (model.num_states > 1)}, fitted to {self.steps:,} steps",
+            f"HMM with {size} state{'s' * (size > 1)}, fitted to {self.steps:,} steps",
             self.stop_reason,
-            f"log-likelihood {self.log_likelihood:.2f}, effective degrees of freedom {self.degrees_of_freedom:.1f}, "
-            f"AIC {self.aic:.1f}, BIC {self.bic:.1f}",
+            f"log-likelihood {self.log_likelihood:.2f}, AIC {self.aic:.1f}, BIC {self.bic:.1f}, "
+            f"effective degrees of freedom {self.degrees_of_freedom:.1f}",
             "",
         ]
         labels: Any = model.names or [f"column {d}" for d in range(emissions.num_channels or 0)]
         for d, label in enumerate(labels):
             origin = model.origin[d] if model.origin else 0.0
-            learned = isinstance(emissions, Learned)
-            lines.append(
-                f"{label}: {emissions.channels.describe(d, origin) if learned else type(emissions).__name__}"
-            )
+            if isinstance(emissions, Learned):
+                lines.append(f"{label}: {emissions.channels.describe(d, origin)}")
+            else:
+                lines.append(f"{label}: {type(emissions).__name__.lower()}")
         lines += ["", f"{'state':>5}{'share':>9}{'dwell time':>12}   transition probabilities"]
         for k, row in enumerate(np.asarray(model.transition)):
             likeliest = ", ".join(f"to {j} {row[j]:.3f}" for j in np.argsort(-row)[:4])
@@ -85,7 +85,7 @@ class Fit:
             lines += [
                 "",
                 f"spare states: {', '.join(map(str, self.spare))}. The data supports "
-                f"{model.num_states - len(self.spare)}; fit again with that many.",
+                f"{size - len(self.spare)}; fit again with that many.",
             ]
         lines += [f"\n{textwrap.fill(note, 100)}" for note in self.notes]
         if model.regression is not None:

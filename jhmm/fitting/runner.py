@@ -36,7 +36,7 @@ def progress_bar() -> tqdm:
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    """`data` less `origin`, as the codes of `cells` if there are any, under the `rules` (a problem with no data)."""
+    """`data` less `origin`, as the codes of any `cells`, under the `rules`: a problem with no data."""
 
     data: Data
     rules: Problem

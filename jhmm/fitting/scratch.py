@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jhmm.emissions import Learned
 from jhmm.emissions.cells import Cells, count_nodes
 from jhmm.emissions.channels import Kind, check_support, find_channels, parse_kinds
-from jhmm.emissions.coordinate import stack
 from jhmm.fitting import assembly
 from jhmm.fitting.data import Data
 from jhmm.fitting.result import Fit
@@ -23,12 +21,12 @@ MAX_STATES = 50
 SURVEYED = 2**17  # rows that the channels' kinds and cells are found from
 
 PEAKS = (
-    "States were kept Gaussian, one for each peak of the histogram. Dwell times are not geometric, and free shapes "
-    "would gain likelihood only by straddling peaks; refine() finds that model."
+    "States were kept Gaussian, one for each peak of the histogram. Dwell times are not geometric, and free "
+    "shapes would gain likelihood only by straddling peaks; refine() finds that model."
 )
 LABELS = (
-    "Densities come from the labelled steps alone. The unlabelled steps contradict them by more than chance, and "
-    "would have changed what the states mean."
+    "Densities come from the labelled steps alone. The unlabelled steps contradict them by more than chance, "
+    "and would have changed what the states mean."
 )
 
 
@@ -66,62 +64,68 @@ def fit(
     data = Data.read(y, states, covariates)
     assembly.check_states(data, size)
     cells, origin, steps = _survey(data, size, channels)
-    gaussian = set(cells.channels.kinds) == {"gaussian"}
     rules = assembly.make_rules(np.ones(size), np.ones((size, size)), learned=True, mode=initial)
-    regression = data.first.covariates and Regression.start(data.first.covariates, size)
-
-    labelled = states is not None and bool((data.first.known.rows >= 0).any())
+    regression = None if data.first.covariates is None else Regression.start(data.first.covariates, size)
+    labelled = bool(data.first.labels.max(initial=-1) >= 0)
 
     with progress_bar() as bar:
-        runner = Runner(data, rules, origin, cells, bar)
-        search, candidate, spare = _search(
-            Search(runner, cells, max_iterations), size, steps, labelled, seed, spectral
-        )
-        notes = [PEAKS] if search.simple else []
-        if labelled and not gaussian and (supervised := search.supervised(candidate)):
-            candidate, notes = supervised, [LABELS]
-            rules = dataclasses.replace(rules, frozen=frozenset(["emissions"]))
-        sums = candidate.run.statistics
-        rules = assembly.pool_moves(dataclasses.replace(rules, dense=regression is None), sums.moves)
-        runner = (
-            runner.under(rules)
-            if regression is None
-            else dataclasses.replace(runner, rules=rules, regression=regression)
-        )
-        parameters = candidate.run.parameters._replace(regression=regression)
-        if gaussian:
-            runner = dataclasses.replace(
-                runner, rules=dataclasses.replace(rules, imagined=0 * rules.imagined), cells=None
-            )
-            start = parameters._replace(
-                emissions=assembly.to_gaussian(cells, parameters.emissions, sums.emissions.weights)
-            )
-            run = runner.run(start, max_iterations, tolerance)
-            emissions, order = run.parameters.emissions, np.argsort(run.parameters.emissions.mean[:, 0])
-        else:
-            run = runner.run(parameters, max_iterations, tolerance, table=candidate.layout.placed)
-            emissions = Learned(cells.channels, stack(candidate.layout.coordinates), run.parameters.emissions)
-            order = np.lexsort(assembly.medians(cells, (run.statistics.emissions or sums.emissions).weights))
-        runner = runner.under(dataclasses.replace(runner.rules, frozen=frozenset()))
-        result = assembly.conclude(
-            runner, run, run.statistics, emissions, candidate.assessment.freedom, data.first.y.names, steps
+        search = Search(Runner(data, rules, origin, cells, bar), cells, max_iterations)
+        search, candidate, spare = _search(search, size, steps, labelled, seed, spectral)
+        supervised = search.supervised(candidate) if labelled and not _is_gaussian(cells) else None
+        result, order = _finish(
+            search, supervised or candidate, regression, bool(supervised), tolerance, steps
         )
 
     order = np.arange(size) if labelled else order
-    spare = tuple(np.flatnonzero(np.isin(order, [*spare, *result.spare])).tolist())
-    changes = {
-        "model": result.model.permute(order),
-        "shares": result.shares[order],
-        "spare": spare,
-        "notes": tuple(notes),
-    }
-    return dataclasses.replace(result, **changes)
+    return dataclasses.replace(
+        result,
+        model=result.model.permute(order),
+        shares=result.shares[order],
+        spare=tuple(np.flatnonzero(np.isin(order, [*spare, *result.spare])).tolist()),
+        notes=(PEAKS,) if search.simple else (LABELS,) if supervised else (),
+    )
+
+
+def _finish(
+    search: Search,
+    candidate: Candidate,
+    regression: Regression | None,
+    held: bool,
+    tolerance: float,
+    steps: int,
+) -> tuple[Fit, np.ndarray]:
+    """The last run, with any covariates and the emissions `held` or not; and the order of the medians."""
+    runner, cells, sums = search.runner, search.cells, candidate.run.statistics
+    parameters = candidate.run.parameters._replace(regression=regression)
+    rules = assembly.pool_moves(dataclasses.replace(runner.rules, dense=regression is None), sums.moves)
+    runner = (
+        runner.under(rules)
+        if regression is None
+        else dataclasses.replace(runner, rules=rules, regression=regression)
+    )
+    if _is_gaussian(cells):  # plain maximum likelihood, on the values themselves
+        rules = dataclasses.replace(rules, imagined=np.zeros_like(rules.imagined))
+        runner = dataclasses.replace(runner, rules=rules, cells=None)
+        start = assembly.to_gaussian(cells, parameters.emissions, sums.emissions.weights)
+        run = runner.run(parameters._replace(emissions=start), search.limit, tolerance)
+        emissions, order = run.parameters.emissions, np.argsort(run.parameters.emissions.mean[:, 0])
+    else:
+        frozen = frozenset(["emissions"] * held)
+        run = runner.run(parameters, search.limit, tolerance, table=candidate.layout.placed, frozen=frozen)
+        emissions = candidate.layout.learned(run.parameters.emissions)
+        order = np.lexsort(assembly.medians(cells, (run.statistics.emissions or sums.emissions).weights))
+    freedom, names = candidate.assessment.freedom, runner.data.first.y.names
+    return assembly.conclude(runner, run, run.statistics, emissions, freedom, names, steps), order
+
+
+def _is_gaussian(cells: Cells) -> bool:
+    return set(cells.channels.kinds) == {"gaussian"}
 
 
 def _search(
     whole: Search, size: int, steps: int, labelled: bool, seed: int, spectral: bool
 ) -> tuple[Search, Candidate, list[int]]:
-    """Search on a sample and settle on all the data. Gives the search as it ended, its best, and spare states."""
+    """Search on a sample and settle on all the data. Gives the last search, its best, and spare states."""
     sampled = whole.sampled()
     candidate = sampled.best(size, seed, spectral)
     price = assembly.fewest_parameters(candidate.run.parameters.emissions) * np.log(steps) / 2
@@ -178,9 +182,7 @@ def _survey(data: Data, num_states: int, channels: Any) -> tuple[Cells, Origin, 
         )
     for d, column in enumerate(rows.T):
         if np.nanmin(column) == np.nanmax(column):
-            raise ValueError(
-                f"y is constant in {y.label(d)}, always {np.nanmin(column):g}: it tells no states apart, so leave it out"
-            )
+            raise ValueError(f"y is constant in {y.label(d)}, always {np.nanmin(column):g}: leave it out")
 
     movable = [kind.name not in ("circular", "count", "categorical") for kind in kinds]
     origin = np.where(movable, choose_origin(rows) or 0.0, 0.0)

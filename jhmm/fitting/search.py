@@ -1,4 +1,4 @@
-"""The search for learned emissions: a race of starts, split and merge moves, then smoothness and coordinates."""
+"""The search for learned emissions: a race of starts, splits and merges, smoothness and coordinates."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -10,6 +10,8 @@ import numpy as np
 from jhmm.emissions import estimation, smoothness
 from jhmm.emissions.cells import Cells, Histograms, Table
 from jhmm.emissions.coordinate import Coordinate, stack
+from jhmm.emissions.learned import Learned
+from jhmm.emissions.shapes import Shapes
 from jhmm.emissions.smoothness import FLEXIBLE, SIMPLE, Assessment
 from jhmm.fitting import peaks, starts
 from jhmm.fitting.em import Run
@@ -28,6 +30,7 @@ ENOUGH_LABELS = 20  # of each state, to fit its density without the unlabelled s
 class Layout(NamedTuple):
     """A coordinate for each channel, and their table on the host and on the device."""
 
+    cells: Cells
     coordinates: list[Coordinate]
     table: Table
     placed: Table
@@ -35,7 +38,10 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, cells: Cells, coordinates: list[Coordinate]) -> "Layout":
         table = cells.table(dict(enumerate(coordinates)))
-        return cls(coordinates, table, jax.device_put(table) if jax.process_count() == 1 else table)
+        return cls(cells, coordinates, table, jax.device_put(table) if jax.process_count() == 1 else table)
+
+    def learned(self, shapes: Shapes) -> Learned:
+        return Learned(self.cells.channels, stack(self.coordinates), shapes)
 
 
 class Candidate(NamedTuple):
@@ -104,8 +110,8 @@ class Search:
     def best(self, num_states: int, seed: int, spectral: bool) -> Candidate:
         """The whole search."""
         candidate = self.reshape(self.settle(self.race(self.starts(num_states, seed, spectral))))
-        known = self.runner.data.first.known
-        if num_states == 1 or (known and len(np.unique(known.rows[known.rows >= 0])) == num_states):
+        known = self.runner.data.first.labels
+        if num_states == 1 or len(np.unique(known[known >= 0])) == num_states:
             return candidate
         moved = self.rearrange(candidate)
         return candidate if moved is candidate else self.reshape(moved)
@@ -116,7 +122,7 @@ class Search:
         codes = cells.encode(rows)
         pooled = cells.histograms(codes, np.ones((len(rows), 1)))
         layout = Layout.of(cells, [ranked[0][0] for ranked in self._rank(Histograms(pooled, pooled), 4, 1)])
-        guesses = starts.guesses(
+        guesses: Iterable[starts.Guess] = starts.guesses(
             rows,
             part.y.lengths,
             cells,
@@ -127,10 +133,10 @@ class Search:
         )
         if size == 1:
             guesses = [starts.Guess(np.ones((len(rows), 1)), np.ones((1, 1)), simple=False)]
-        elif part.known is not None and (known := part.known.rows[:, 0].astype(int)).max() >= 0:
+        elif (known := part.labels).max(initial=-1) >= 0:
             complete = len(np.unique(known[known >= 0])) == size
             guesses = [starts.obey(guess, known) for guess in guesses] if known.min() < 0 else []
-            guesses += [starts.supervised(known, size)] if complete or not guesses else []
+            guesses = [*guesses, starts.supervised(known, size)] if complete or not guesses else guesses
         for weights, transition, simple in guesses:
             histograms = cells.histograms(codes, weights)
             shapes = estimation.fit_shapes(cells, layout.table, histograms, SIMPLE if simple else FLEXIBLE)
@@ -208,7 +214,7 @@ class Search:
     def supervised(self, candidate: Candidate) -> Candidate | None:
         """The fit to the labelled steps alone, if `candidate` explains those worse than chance allows."""
         data, size = self.runner.data, len(candidate.run.parameters.initial)
-        known = data.first.known.rows[:, 0].astype(int)
+        known = data.first.labels
         if known.min() >= 0 or np.bincount(known[known >= 0], minlength=size).min() < ENOUGH_LABELS:
             return None
         alone = dataclasses.replace(self, runner=dataclasses.replace(self.runner, data=data.labelled()))
@@ -225,7 +231,7 @@ class Search:
         )
 
     def peaks(self, candidate: Candidate) -> Candidate | None:
-        """A Gaussian state for each peak, where the free shapes of `candidate` only imitate a longer memory."""
+        """A Gaussian state for each peak, if the shapes of `candidate` only imitate a longer memory."""
         cells, (_, transition, shapes, _) = self.cells, candidate.run.parameters
         histograms, first = candidate.run.statistics.emissions.weights, cells.missing + 1
         if len(histograms) > 1 or len(transition) < 2 or any(shapes.periodic) or shapes.prior[:, :-1].any():

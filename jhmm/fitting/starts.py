@@ -1,4 +1,4 @@
-"""Where EM begins: guesses of each step's state, from the spectral estimate, from levels and from clusters."""
+"""Where EM begins: guesses of each step's state, from the spectral estimate, levels and clusters."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
