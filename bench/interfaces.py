@@ -5,11 +5,13 @@ the job, and otherwise `jhmm.smooth` on ready log emissions of the same shape. C
 """
 
 import argparse
+import itertools
 import logging
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -36,10 +38,18 @@ else:
 """
 
 
+def reference_seconds(name, call):
+    """hmmlearn compiles nothing, so one slow call is enough."""
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    first = time.perf_counter() - start
+    return first if "hmmlearn" in name and first > 0.3 else seconds(call, 0.1)[0]
+
+
 def report(call, shape, ours, references):
-    time, compiling = seconds(ours, 0.1)
-    best, name = min((seconds(reference, 0.1)[0], name) for name, reference in references.items())
-    cells = f"{1e3 * time:.3g}", name, f"{1e3 * best:.3g}", f"{best / time:.2g}", f"{max(compiling, 0):.1f}"
+    own, compiling = seconds(ours, 0.1)
+    best, name = min((reference_seconds(name, call), name) for name, call in references.items())
+    cells = f"{1e3 * own:.3g}", name, f"{1e3 * best:.3g}", f"{best / own:.2g}", f"{max(compiling, 0):.1f}"
     print_row(
         call, shape, *(np.format_float_positional(float(c), trim="-") if "e+" in c else c for c in cells)
     )
@@ -50,11 +60,11 @@ def array_function(batch, length, states):
     return {"array function": partial(jhmm.smooth, *arrays)}
 
 
-def random_shape(rng, budget):
+def random_shape(rng, least, most):
     while True:
         shape = np.exp(rng.uniform(np.log([1, 50, 2, 1]), np.log([1e4, 1e7, 128, 20]))).round().astype(int)
         shape[0] = shape[0] if rng.random() < 0.6 else 1
-        if shape[0] * shape[1] * shape[2] * (shape[2] + 4 * shape[3]) <= budget:
+        if least <= shape[0] * shape[1] * shape[2] * (shape[2] + 4 * shape[3]) <= most:
             return shape.tolist()
 
 
@@ -129,8 +139,7 @@ def fitting(length):
 
     def by_bic():
         return [
-            GaussianHMM(k, n_iter=100, random_state=0, implementation="scaling").fit(y).bic(y)
-            for k in (2, 3, 4)
+            GaussianHMM(k, n_iter=100, random_state=0, implementation="scaling").fit(y).bic(y) for k in (2, 3)
         ]
 
     report("fit", shape, lambda: jhmm.fit(y, 3).model, {"hmmlearn, 3 mixtures": restarts})
@@ -147,7 +156,7 @@ def fitting(length):
         references = {"hmmlearn mixture": lambda: GMMHMM(**peer.get_params()).fit(y)}
         report(f"refine by {method}", shape, lambda refine=refine: refine().model, references)
     report(
-        "select_states 2 to 4", shape, lambda: jhmm.select_states(y, [2, 3, 4]).best, {"hmmlearn BIC": by_bic}
+        "select_states 2 or 3", shape, lambda: jhmm.select_states(y, [2, 3]).best, {"hmmlearn BIC": by_bic}
     )
     report(
         "bootstrap 50",
@@ -177,9 +186,9 @@ def main():
     parts = "methods", "prediction", "fitting", "cli"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--shapes", type=int, default=6, help="how many random shapes")
+    parser.add_argument("--shapes", type=int, default=5, help="how many random shapes")
     parser.add_argument("--budget", type=float, default=1e8, help="the most B T K (K + 4 D) of a shape")
-    parser.add_argument("--length", type=int, default=2000, help="the steps to fit")
+    parser.add_argument("--length", type=int, default=1000, help="the steps to fit")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--x64", action="store_true")
     options = parser.parse_args()
@@ -189,7 +198,8 @@ def main():
     print(describe_machine())
     print_header("call", "B, T, K, D", "ms", "reference", "its ms", "ratio", "compiling, s")
     if "methods" in options.only:
-        for shape in [random_shape(rng, options.budget) for _ in range(options.shapes)]:
+        bounds = np.geomspace(1e4, options.budget, options.shapes + 1)  # from small to large
+        for shape in [random_shape(rng, *pair) for pair in itertools.pairwise(bounds)]:
             model_methods(rng, shape)
     if "prediction" in options.only:
         prediction(rng)

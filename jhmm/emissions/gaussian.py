@@ -114,8 +114,11 @@ class Gaussian(Emissions):
         return jnp.where(seen[..., None, :], -z * z / 2 - _like(jnp.log(scale), z) - HALF_LOG_TAU, 0)
 
     def statistics(self, y: Array, weights: Array) -> Sums:
-        z, seen, _, factor = self._standardise(y)
-        return normal_sums(z, seen, factor, weights)
+        def block(weights: Array, y: Array) -> Sums:
+            z, seen, _, factor = self._standardise(y)
+            return _block_sums(z, seen, factor, weights)
+
+        return _sum_blocks(block, self.num_channels, weights, y)
 
     def update(self, statistics: Sums) -> "Gaussian":
         """The weighted mean and covariance. A state with no weight or no spread keeps what it had."""
@@ -183,8 +186,13 @@ def _log_complete(scores: list[Array], factor: Array) -> Array:
 
 
 def _log_partial(z: Array, seen: Array, factor: Array) -> Array:
-    parts = lax.map(jax.checkpoint(lambda block: _condition(block[0], block[1], factor)[0]), _blocks(z, seen))
-    return join_steps(parts, seen.shape[-2] if seen.ndim > 1 else 1).reshape(z.shape[:-1])
+    """In blocks of time, so that the conditional covariances fit in the cache."""
+    states, size = z.shape[-2:]
+    length = seen.shape[-2] if seen.ndim > 1 else 1
+    arrays = z.reshape(-1, length, states, size), seen.reshape(-1, length, size)
+    blocks = split_steps(arrays, min(length, max(1, 2**16 // (len(arrays[0]) * states * size**2))))
+    parts = lax.map(jax.checkpoint(lambda block: _condition(block[0], block[1], factor)[0]), blocks)
+    return join_steps(parts, length).reshape(z.shape[:-1])
 
 
 def normal_sums(z: Array, seen: Array, factor: Array, weights: Array) -> Sums:
@@ -192,28 +200,49 @@ def normal_sums(z: Array, seen: Array, factor: Array, weights: Array) -> Sums:
 
     The other arguments are those of `log_normal`. Steps with nothing seen count for nothing.
     """
-    states, size = z.shape[-2:]
+    return _sum_blocks(
+        lambda weights, z, seen: _block_sums(z, seen, factor, weights), z.shape[-1], weights, z, seen
+    )
 
+
+def _sum_blocks(function: Callable[..., Sums], channels: int, weights: Array, *others: Array) -> Sums:
+    """The total of `function` over blocks of time that fit in the cache, which are read where they lie."""
+    *leading, states = weights.shape
+    length = leading[-1] if leading else 1
+    arrays = [jnp.reshape(x, (-1, length, *x.shape[len(leading) :])) for x in (weights, *others)]
+    size = min(length, max(1, 2**15 // (len(arrays[0]) * states * channels)))
+
+    def block(first: Array) -> Sums:
+        start = jnp.minimum(first, length - size)  # the last block overlaps the one before
+        weights, *others = (lax.dynamic_slice_in_dim(x, start, size, axis=1) for x in arrays)
+        fresh = start + jnp.arange(size, dtype=jnp.int32) >= first
+        return function(jnp.where(fresh[None, :, None], weights, 0), *others)
+
+    if size == length:
+        return function(*arrays)
+    return jax.tree.map(lambda x: x.sum(axis=0), lax.map(block, jnp.arange(0, length, size, dtype=jnp.int32)))
+
+
+def _block_sums(z: Array, seen: Array, factor: Array, weights: Array) -> Sums:
     def complete(z: Array, seen: Array, weights: Array) -> Sums:
-        z, weights = z.reshape(-1, states, size), weights.reshape(-1, states)
-        weighted = weights[..., None] * z
-        if size == 1:
-            second = (weighted * z).sum(axis=0)[..., None]
-        else:
-            second = jnp.einsum("nki,nkj->kij", weighted, z, precision="highest")
-        return Sums(weights.sum(axis=0), weighted.sum(axis=0), second)
+        # One product of [z, 1] with itself, steps last, gives all three sums.
+        rows = jnp.moveaxis(z.reshape(-1, *z.shape[2:]), 0, -1)
+        rows = jnp.concatenate([rows, jnp.ones_like(rows[:, :1])], axis=1)
+        weighted = rows * weights.reshape(-1, len(rows)).T[:, None]
+        gram = jnp.einsum("kin,kjn->kij", weighted, rows, precision="highest")
+        return Sums(gram[:, -1, -1], gram[:, -1, :-1], gram[:, :-1, :-1])
 
-    def one_block(block: tuple[Array, Array, Array]) -> Sums:
-        z, seen, weights = block
+    def partial(z: Array, seen: Array, weights: Array) -> Sums:
         _, error, covariance = _condition(z, seen, factor)
         sums = complete(jnp.where(seen[..., None, :], z, -error), seen, weights)
         return sums._replace(second=sums.second + (weights[..., None, None] * covariance).sum(axis=(0, 1)))
 
-    def partial(z: Array, seen: Array, weights: Array) -> Sums:
-        return jax.tree.map(lambda x: x.sum(axis=0), lax.map(one_block, _blocks(z, seen, weights)))
-
     operands = z, seen, jnp.where(seen.any(axis=-1, keepdims=True), weights, 0).astype(z.dtype)
-    return complete(*operands) if size == 1 else lax.cond(_any_partial(seen), partial, complete, *operands)
+    return (
+        complete(*operands)
+        if z.shape[-1] == 1
+        else lax.cond(_any_partial(seen), partial, complete, *operands)
+    )
 
 
 def _condition(z: Array, seen: Array, factor: Array) -> tuple[Array, Array, Array]:
@@ -237,14 +266,6 @@ def _condition(z: Array, seen: Array, factor: Array) -> tuple[Array, Array, Arra
     prior = jnp.einsum("kij,klj->kil", factor, factor, precision="highest")
     start = jnp.zeros_like(z[..., 0]), z, prior[None, None] + jnp.zeros_like(z)[..., None]
     return lax.scan(step, start, jnp.arange(z.shape[-1]))[0]
-
-
-def _blocks(z: Array, *others: Array) -> tuple[Array, ...]:
-    """Per-step arrays in blocks of time whose conditional covariances fit in the cache."""
-    *leading, states, size = z.shape
-    length = leading[-1] if leading else 1
-    arrays = tuple(x.reshape(-1, length, *x.shape[len(leading) :]) for x in (z, *others))
-    return split_steps(arrays, min(length, max(1, 2**16 // (len(arrays[0]) * states * size**2))))
 
 
 def _any_partial(seen: Array) -> Array:

@@ -13,7 +13,7 @@ from jhmm.observations.arrays import is_traced, round_count, round_length, shift
 
 Names = tuple[str, ...] | None
 
-LARGE_BATCH = 2**18
+LARGE_BATCH = 2**16
 """A `(B, T, D)` array with this many steps keeps its own shape, and is not copied to be padded."""
 
 

@@ -65,6 +65,15 @@ def test_update_is_the_em_step_for_missing_channels(gaps):
         )
 
 
+def test_sums_over_several_blocks_count_each_step_once():
+    mean, covariance, y = problem(3, 0.3)
+    weights = np.random.default_rng(0).random((len(y), 2))
+    statistics, emissions = jax.jit(Gaussian.statistics), Gaussian(mean, covariance)
+    many = statistics(emissions, np.tile(y, (2, 101, 1)), np.tile(weights, (2, 101, 1)))
+    for found, once in zip(many, statistics(emissions, y, weights), strict=True):
+        np.testing.assert_allclose(np.asarray(found) / 202, once, rtol=1e-4, atol=1e-4)
+
+
 def test_a_state_without_weight_keeps_its_parameters():
     mean, covariance, y = problem(3, 0)
     found = refit(Gaussian(mean, covariance), y, np.tile([1.0, 0.0], (len(y), 1)))
