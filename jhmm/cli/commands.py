@@ -100,9 +100,9 @@ def decode(model: Path, file: Path, output: Path | None, **reading: Any) -> None
     table = series.table
     if hmm.regression is not None and hmm.regression.names is None:
         raise ValueError(f"the covariates of {model} have no names to find in {file}: fit it on a DataFrame")
-    drivers = [table.find(name) for name in hmm.regression.names] if hmm.regression else []
+    drivers = [table.find(name) for name in hmm.regression.names or ()] if hmm.regression else []
     by_name = hmm.names and (table.has_header or set(hmm.names) <= set(table.names))
-    chosen = [table.find(name) for name in hmm.names] if by_name else series.choose(drivers)[0]
+    chosen = [table.find(name) for name in hmm.names or ()] if by_name else series.choose(drivers)[0]
     if len(chosen) != (hmm.emissions.num_channels or len(chosen)):
         found = ", ".join(table.names[column] for column in chosen)
         raise ValueError(f"{model} reads {hmm.emissions.num_channels} columns, but {file} has {found}")
