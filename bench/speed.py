@@ -52,9 +52,18 @@ def peers(job, arrays, chain):
     return found
 
 
+def shard(arrays, devices):
+    if devices == 1 or len(arrays[2]) % devices:
+        return arrays
+    mesh = jax.make_mesh((devices,), ("sequences",), axis_types=(jax.sharding.AxisType.Auto,))
+    return jax.device_put(
+        list(arrays), [jax.NamedSharding(mesh, x) for x in (jax.P(), jax.P(), jax.P("sequences"))]
+    )
+
+
 def compare(job, arrays, options):
     """Our seconds, the fastest peer's, and our seconds of compiling."""
-    ours = partial(engines.ours(job, options.interface), *arrays)
+    ours = partial(engines.ours(job, options.interface), *shard(arrays, options.devices))
     others = peers(job, arrays, options.chain)
     own, compiling = seconds(ours, options.budget)
     # A peer's float32 drifts over long sequences, so the most exact one is the judge.
@@ -72,7 +81,9 @@ def main():
     parser.add_argument("--chain", default="dense", choices=("dense", "sticky", "sparse"))
     parser.add_argument("--dtype", default="float32", choices=("float32", "float64"))
     parser.add_argument("--budget", type=float, default=0.15, help="seconds of repeats for each timing")
+    parser.add_argument("--devices", type=int, default=1, help="CPU devices to shard our batch over")
     options = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", options.devices)
     jax.config.update("jax_enable_x64", options.dtype == "float64")
     jobs = [job for job in options.jobs if options.chain != "sparse" or engines.hmmlearn(job)]
 
