@@ -12,10 +12,11 @@ from jhmm.emissions.shapes import Shapes
 
 ROUGHNESS = np.geomspace(1e-2, 1e5, 71)  # prior standard deviations of the penalised derivative
 SIMPLE, FLEXIBLE = ROUGHNESS[0], 50.0
-PARSIMONY = 0.75  # what each effective degree of freedom must earn beyond the marginal likelihood, in nats
+PARSIMONY = 0.5  # what each effective degree of freedom must earn beyond the marginal likelihood, in nats
 REACH = 2.0  # over how many places roughness is pooled
 EVENNESS = 0.1  # degrees of freedom that the even roughness counts for at each place
 CONTRAST = 1e4
+RELAXATION = 16.0
 
 
 class Assessment(NamedTuple):
@@ -103,12 +104,19 @@ def redundancy(histograms: Histograms, first: int, degree: int = 3) -> np.ndarra
 
 
 def temper(shapes: Shapes, histograms: Histograms) -> Shapes:
-    """Shrink the correlations by one effective observation for each channel, beyond what independence gives.
+    """The priors for the last run, which aims at the states and no longer at each density alone.
 
-    A state made of a few excursions shows correlations that its next excursion will not.
+    Where states overlap, the penalty gains by mixing a little of one into another, which biases the chain. So
+    curved shapes are undersmoothed, by up to `RELAXATION`. Correlations shrink by one effective observation for
+    each channel: a state made of a few excursions shows correlations that its next excursion will not.
     """
+    overlap = 1 - histograms.squares.sum(axis=-1) / (histograms.weights.sum(axis=-1) + 1e-9)
+    curved = shapes.precision[..., FREE:].min(axis=-1) < SIMPLE**-2 / 10
+    relaxation = RELAXATION ** (curved * np.clip(3 * overlap, 0, 1))
+    precision = shapes.precision / np.where(np.arange(FREE + PLACES) < FREE, 1, relaxation[..., None])
     excess = redundancy(histograms, shapes.logits.shape[-1], 2) @ shapes.sizes / shapes.sizes.sum() - 1
-    return dataclasses.replace(shapes, independence=np.array(1 + excess[list(shapes.coupled)].sum()))
+    independence = np.array(1 + excess[list(shapes.coupled)].sum())
+    return dataclasses.replace(shapes, precision=precision, independence=independence)
 
 
 def _evidence_terms(shapes: Shapes, table: Table, histograms: Histograms) -> tuple[np.ndarray, np.ndarray]:

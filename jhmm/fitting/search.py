@@ -204,10 +204,8 @@ class Search:
         return np.flatnonzero(~alive).tolist()
 
     def tempered(self, candidate: Candidate) -> Candidate:
-        """With correlations shrunk as far as the drift of values within their states calls for."""
+        """Under the priors of the last run."""
         parameters = candidate.run.parameters
-        if not parameters.emissions.coupled:
-            return candidate
         shapes = smoothness.temper(parameters.emissions, candidate.run.statistics.emissions)
         return self.run(parameters._replace(emissions=shapes), candidate.layout, 30)
 
