@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -6,9 +7,12 @@ import pytest
 
 import jhmm
 from jhmm import storage
-from tests.models import COINS, build, series
+from tests.models import COINS, build, close, series
 
 MODEL = build(driven=True, names=["niveau é"], origin=[1e9 + 0.1])
+# Files that the first release wrote, and its results for them. They must load for good: never rewrite them.
+FORMAT_1 = Path(__file__).parent / "format1"
+RESULTS = json.loads((FORMAT_1 / "results.json").read_text())
 
 
 @pytest.fixture
@@ -31,6 +35,26 @@ def test_a_model_comes_back_bit_for_bit(tmp_path, model):
     jax.tree.map(np.testing.assert_array_equal, jhmm.load(tmp_path / "model"), model)
     assert [file.name for file in tmp_path.iterdir()] == ["model"]
     assert json.loads(np.load(tmp_path / "model", allow_pickle=False)["jhmm"].tobytes())["format"] == 1
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_files_of_format_1_give_the_results_they_gave_when_written(tmp_path, name):
+    model, then = jhmm.load(FORMAT_1 / f"{name}.jhmm"), RESULTS[name]
+    y = np.array(then["y"], float)
+    assert model.names == (then["names"] and tuple(then["names"]))
+    close(model.log_emissions(y), then["log_emissions"])
+    close(model.smooth(y, covariates=then["covariates"]).probs, then["smoothed"])
+    model.save(tmp_path / "again")
+    jax.tree.map(np.testing.assert_array_equal, jhmm.load(tmp_path / "again"), model)
+
+
+def test_a_loaded_model_forecasts_whole_counts_and_categories():
+    model, then = jhmm.load(FORMAT_1 / "every_kind.jhmm"), RESULTS["every_kind"]
+    forecast = model.forecast(np.array(then["y"], float)[:5], 1, covariates=then["covariates"])
+    quantiles = dict(zip(model.names, forecast.quantile([0.05, 0.5, 0.95])[:, 0].T, strict=True))
+    assert quantiles["rain"][0] == 0
+    assert not (quantiles["count"] % 1).any() and quantiles["count"][0] < quantiles["count"][2]
+    assert set(quantiles["category"]) <= {0, 1, 2}
 
 
 def test_damage_anywhere_is_reported_or_harmless(path):
