@@ -2,6 +2,7 @@
 
 A ratio is the reference's time over ours. The reference is the faster of hmmlearn and dynamax where they do
 the job, and otherwise `jhmm.smooth` on ready log emissions of the same shape. Compilation is shown apart.
+Run it on an idle machine: the peers' BLAS threads slow down greatly when they must wait for a core.
 """
 
 import argparse
@@ -60,12 +61,16 @@ def array_function(batch, length, states):
     return {"array function": partial(jhmm.smooth, *arrays)}
 
 
-def random_shape(rng, least, most):
-    while True:
-        shape = np.exp(rng.uniform(np.log([1, 50, 2, 1]), np.log([1e4, 1e7, 128, 20]))).round().astype(int)
-        shape[0] = shape[0] if rng.random() < 0.6 else 1
-        if least <= shape[0] * shape[1] * shape[2] * (shape[2] + 4 * shape[3]) <= most:
-            return shape.tolist()
+def random_shapes(rng, count, budget):
+    """B, T, K and D, with the number of steps rising from one shape to the next."""
+    for least, most in itertools.pairwise(np.geomspace(50, budget / 50, count + 1)):
+        while True:
+            shape = np.exp(rng.uniform(np.log([1, 50, 2, 1]), np.log([1e4, 1e7, 128, 20]))).round()
+            batch, length, states, channels = map(int, shape)
+            batch = batch if rng.random() < 0.6 else 1
+            if least <= batch * length <= min(most, budget / (states * (states + 4 * channels))):
+                yield [batch, length, states, channels]
+                break
 
 
 def gaussian_models(rng, states, channels):
@@ -198,8 +203,7 @@ def main():
     print(describe_machine())
     print_header("call", "B, T, K, D", "ms", "reference", "its ms", "ratio", "compiling, s")
     if "methods" in options.only:
-        bounds = np.geomspace(1e4, options.budget, options.shapes + 1)  # from small to large
-        for shape in [random_shape(rng, *pair) for pair in itertools.pairwise(bounds)]:
+        for shape in list(random_shapes(rng, options.shapes, options.budget)):
             model_methods(rng, shape)
     if "prediction" in options.only:
         prediction(rng)
