@@ -89,8 +89,7 @@ class HMM:
     @_over_iterators
     def log_emissions(self, y: Any, *, covariates: Any = None) -> Any:
         """Each state's log density `(..., T, K)` in the units of y; 0 at a missing step."""
-        chain = dataclasses.replace(self._chain, regression=None)
-        return jobs.run("log_emissions", Dataset.read(chain, self.names, self.origin, y, None))[0]
+        return jobs.run("log_emissions", self._read(y, covariates))[0]
 
     @_over_iterators
     def log_likelihood(self, y: Any, *, covariates: Any = None) -> Any:

@@ -48,7 +48,7 @@ def test_model_methods_and_the_em_step(learned):
         own = jhmm.HMM(model.initial, model.transition, emissions, regression=model.regression)
         forecast = own.forecast(y[:-2], 2, covariates=x)
         return (
-            jax.grad(lambda y: own.log_emissions(y).sum())(y),
+            jax.grad(lambda y: own.log_emissions(y, covariates=x).sum())(y),
             own.smooth(y, covariates=x, lag=2),
             own.residuals(y, covariates=x),
             own.sample(KEY, len(y), covariates=x),

@@ -42,7 +42,7 @@ def test_files_of_format_1_give_the_results_they_gave_when_written(tmp_path, nam
     model, then = jhmm.load(FORMAT_1 / f"{name}.jhmm"), RESULTS[name]
     y = np.array(then["y"], float)
     assert model.names == (then["names"] and tuple(then["names"]))
-    close(model.log_emissions(y), then["log_emissions"])
+    close(model.log_emissions(y, covariates=then["covariates"]), then["log_emissions"])
     close(model.smooth(y, covariates=then["covariates"]).probs, then["smoothed"])
     model.save(tmp_path / "again")
     jax.tree.map(np.testing.assert_array_equal, jhmm.load(tmp_path / "again"), model)

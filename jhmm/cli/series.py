@@ -51,14 +51,21 @@ class Series:
     def rows(self, used: Sequence[int]) -> list[np.ndarray]:
         """The table's rows in each sequence.
 
-        A row of empty cells is a missing step, unless a column that is not `used`, such as a date, is filled
-        in every other row: then it is only a spacer.
+        A row of empty cells is only a spacer if a column that is not `used`, such as a date, is filled in
+        every other row. Otherwise it may be a missing step.
         """
         filled = np.array([list(map(bool, column)) for column in self.table.columns])
-        rows = np.flatnonzero(filled.any(axis=0))
+        empty = ~filled.any(axis=0)
+        rows = np.flatnonzero(~empty)
         if self.sequence is None:
-            spacers = np.delete(filled, used, axis=0)[:, rows].all(axis=1).any()
-            return [rows if spacers else np.arange(filled.shape[1])]
+            if self.table.has_gaps:
+                return [np.arange(len(empty))]
+            if empty.any() and not np.delete(filled, used, axis=0)[:, rows].all(axis=1).any():
+                raise ValueError(
+                    f"{self.table.path}, line {self.table.lines[empty.argmax()]} has only empty cells, and "
+                    "may be a missing step: pass --blank-lines gap or --blank-lines skip"
+                )
+            return [rows]
         members: dict[str, list[int]] = {}
         for row in rows.tolist():
             if not filled[self.sequence, row]:

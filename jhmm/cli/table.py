@@ -31,6 +31,7 @@ class Table:
     lines: list[int]
     delimiter: str
     has_header: bool
+    has_gaps: bool  # a row of empty cells is known to be a missing step
 
     def find(self, name: str) -> int:
         """The position of a column. Case counts only where it tells two columns apart."""
@@ -70,7 +71,8 @@ def read_table(path: Path, blank_lines: str | None = None) -> Table:
     body = _steps(path, names, body, blank_lines)
     columns = list(zip(*(row.cells for row in body), strict=False))[: len(names)]
     names = [name.removeprefix("# ") or f"column{i + 1}" for i, name in enumerate(names)]
-    return Table(path, names, columns, [row.line for row in body], delimiter, header is not None)
+    gaps = blank_lines == "gap" or len(names) == 1
+    return Table(path, names, columns, [row.line for row in body], delimiter, header is not None, gaps)
 
 
 def _split(text: str, delimiter: str, limit: int | None = None) -> list[Row]:
