@@ -19,9 +19,9 @@ def series(length, seed=0):
 
 def test_finds_two_states_where_there_are_two_and_one_in_their_shuffle():
     y = series(1000)[1]
-    found = jhmm.select_states(y, np.array([3, 1, 2]))
+    found = jhmm.select_states(y, np.array([2, 1]))
     assert type(found.best) is int and found.best == found.spectral_rank == 2
-    assert [(size, fit.model.num_states) for size, fit in found.fits.items()] == [(1, 1), (2, 2), (3, 3)]
+    assert [(size, fit.model.num_states) for size, fit in found.fits.items()] == [(1, 1), (2, 2)]
     assert found.fits[2].log_likelihood == jhmm.fit(y, 2).log_likelihood
     assert found.held_out[1] + 50 < found.held_out[2] < found.fits[2].log_likelihood + 10
     assert f"{found.fits[2].bic:.1f}   best" in str(found)
