@@ -32,7 +32,7 @@ def facies(folder: Path) -> None:
     """Nine wells, two of which lack a channel. Those two are decoded from the labels of the rest."""
     wells = sequences(folder, "facies")
     logs, lacking = [well.drop(columns="state") for well in wells], [well.pe.isna().all() for well in wells]
-    known = [np.where(hidden, -1, well.state) for well, hidden in zip(wells, lacking, strict=True)]
+    known = [np.where(hidden, -1, well.state.fillna(-1)) for well, hidden in zip(wells, lacking, strict=True)]
     for title, states in [("no labels", None), ("seven wells labelled", known)]:
         probs = jhmm.fit(logs, 9, states=states).model.smooth(logs).probs
         pairs = [(wells[i].state, probs[i].argmax(axis=1)) for i in np.flatnonzero(lacking)]

@@ -107,8 +107,8 @@ def temper(shapes: Shapes, histograms: Histograms) -> Shapes:
     """The priors for the last run, which aims at the states and no longer at each density alone.
 
     Where states overlap, the penalty gains by mixing a little of one into another, which biases the chain. So
-    curved shapes are undersmoothed, by up to `RELAXATION`. Correlations shrink by one effective observation for
-    each channel: a state made of a few excursions shows correlations that its next excursion will not.
+    curved shapes are undersmoothed, by up to `RELAXATION`. Correlations shrink by one effective observation
+    for each channel: a state made of a few excursions shows correlations that its next excursion will not.
     """
     overlap = 1 - histograms.squares.sum(axis=-1) / (histograms.weights.sum(axis=-1) + 1e-9)
     curved = shapes.precision[..., FREE:].min(axis=-1) < SIMPLE**-2 / 10

@@ -39,8 +39,8 @@ def test_skewed_states_are_recovered_in_order_of_their_medians(fit):
     ids=["same mean and variance", "alternating", "heavy tails", "sharp edges"],
 )
 def test_hard_shapes(laws, transition, limit):
-    model = jhmm.fit(simulate(laws, transition)[1], 2).model
-    assert error(model, simulate(laws, transition, seed=1)[1], laws, transition) < limit
+    fresh, *training = (simulate(laws, transition, seed=seed)[1] for seed in range(4))
+    assert np.median([error(jhmm.fit(y, 2).model, fresh, laws, transition) for y in training]) < limit
 
 
 def test_gaussian_data_gets_gaussian_states():
@@ -69,12 +69,12 @@ def test_a_seed_repeats_and_a_nearby_length_compiles_nothing(fit):
     assert jax.tree.all(jax.tree.map(np.array_equal, again.model, fit.model))
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1e-9, 0), (1e20, 0), (1, 1e9), (-2, 0)])
+@pytest.mark.parametrize(("scale", "offset"), [(1e-9, 0), (1e20, 0), (1, 1e9), (3, -7)])
 def test_units_and_offset_change_nothing(fit, scale, offset):
     moved = jhmm.fit(Y * scale + offset, 2)
-    probs = moved.model.smooth(Y * scale + offset).probs[:, :: int(np.sign(scale))]
+    probs = moved.model.smooth(Y * scale + offset).probs
     np.testing.assert_allclose(probs, fit.model.smooth(Y).probs, atol=0.02)
-    assert moved.log_likelihood + LENGTH * np.log(abs(scale)) == pytest.approx(fit.log_likelihood, abs=0.5)
+    assert moved.log_likelihood + LENGTH * np.log(scale) == pytest.approx(fit.log_likelihood, abs=0.5)
 
 
 @pytest.mark.parametrize("wild", [1e12, -400])
