@@ -207,7 +207,7 @@ def _replicates(fit: Fit, part: Part, count: int, key: jax.Array) -> Iterator[tu
 
 def _unstack(tree: Any) -> Iterator[Any]:
     leaves, structure = jax.tree.flatten(tree)
-    return map(structure.unflatten, zip(*leaves, strict=True))
+    return (jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True))
 
 
 def _loosened(start: Parameters, cells: Cells) -> Parameters:
