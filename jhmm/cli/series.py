@@ -59,7 +59,7 @@ class Series:
         rows = np.flatnonzero(~empty)
         if self.sequence is None:
             if self.table.has_gaps:
-                return [np.arange(len(empty))]
+                return [np.arange(filled.shape[1])]
             if empty.any() and not np.delete(filled, used, axis=0)[:, rows].all(axis=1).any():
                 raise ValueError(
                     f"{self.table.path}, line {self.table.lines[empty.argmax()]} has only empty cells, and "

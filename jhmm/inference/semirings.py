@@ -15,8 +15,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 Element = Any
-Fold = Callable[[jnp.ufunc, Callable[[Element], Array]], Array]
-"""`fold(operation, part)` reduces `part(term)` over some terms."""
+Fold = Callable[[Any, Callable[[Element], Array]], Array]
+"""`fold(ufunc, part)` reduces `part(term)` over some terms."""
 
 UNROLLED = 32
 """Sums over at most this many states are written out term by term, so that they fuse and vectorise."""
