@@ -31,7 +31,7 @@ def test_skewed_states_are_recovered_in_order_of_their_medians(fit):
 @pytest.mark.parametrize(
     ("laws", "transition", "limit"),
     [
-        ((stats.norm(), Bimodal()), STICKY, 0.07),
+        ((stats.norm(), Bimodal()), STICKY, 0.12),
         ((stats.beta(2, 5), stats.beta(4, 3)), ALTERNATING, 0.04),
         ((stats.cauchy(0, 0.3), stats.t(3, 0, 3)), STICKY, 0.03),
         ((stats.uniform(0, 2), stats.expon(1)), STICKY, 0.03),

@@ -53,10 +53,11 @@ def test_gradients_reach_the_optimum_of_em(start, by_em, options, tolerance):
     assert np.diff(fitted.history).min() >= 0
 
 
-def test_a_plain_step_never_falls_and_extrapolation_is_faster(start):
-    parameters, problem, _ = prepare(start, Y)
-    quick, values = climb(parameters, problem, 13, 0.0), []
-    for _ in range(13):
+def test_a_plain_step_never_falls_and_extrapolation_is_faster_where_states_overlap(start):
+    y = simulate((stats.norm(3, 1), stats.norm(3.8, 1)))[1]
+    parameters, problem, _ = prepare(start, y)
+    quick, values = climb(parameters, problem, 40, 0.0), []
+    for _ in range(40):
         parameters, value = step(parameters, problem)
         values.append(float(value))
     assert np.diff(values).min() > -0.01 and quick.value > values[-1]
