@@ -1,10 +1,16 @@
 """Settings that every test shares."""
 
-import jax
+import os
+
 import pytest
+
+# Workers and child processes share the cores, and spinning BLAS threads would starve one another.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.fixture
 def x64():
+    import jax
+
     with jax.enable_x64():
         yield
