@@ -37,11 +37,15 @@ def random_shapes(count, seed):
             yield max(int(batch), 1), int(length), int(states)
 
 
+def in_float64(arrays):
+    *laws, log_emissions = (np.asarray(x, float) for x in arrays)
+    return *(x / x.sum(-1, keepdims=True) for x in laws), log_emissions
+
+
 def peers(job, arrays, chain):
     """Calls to each peer that does the job. With zeros in the chain, the bar is hmmlearn's exact default."""
     batch, length, states = arrays[2].shape
-    host = [np.asarray(x, float) for x in arrays]
-    host[:2] = [x / x.sum(-1, keepdims=True) for x in host[:2]]
+    host = in_float64(arrays)
     if chain == "sparse":
         return {"hmmlearn": partial(engines.hmmlearn(job, "log"), *host)}
     found = {"dynamax": partial(engines.dynamax(job), *arrays)}
@@ -52,7 +56,9 @@ def peers(job, arrays, chain):
     return found
 
 
-def shard(arrays, devices):
+def shard(arrays):
+    """Our batch is spread over the devices, if there are several."""
+    devices = jax.device_count()
     if devices == 1 or len(arrays[2]) % devices:
         return arrays
     mesh = jax.make_mesh((devices,), ("sequences",), axis_types=(jax.sharding.AxisType.Auto,))
@@ -63,11 +69,12 @@ def shard(arrays, devices):
 
 def compare(job, arrays, options):
     """Our seconds, the fastest peer's, and our seconds of compiling."""
-    ours = partial(engines.ours(job, options.interface), *shard(arrays, options.devices))
+    ours = partial(engines.ours(job, options.interface), *shard(arrays))
     others = peers(job, arrays, options.chain)
     own, compiling = seconds(ours, options.budget)
-    # A peer's float32 drifts over long sequences, so the most exact one is the judge.
-    engines.check_agreement(job, ours(), others.get("hmmlearn", next(iter(others.values())))())
+    # dynamax floors probabilities, so on a sticky chain only hmmlearn can be the judge.
+    exact = engines.hmmlearn("smooth" if job == "gradient" else job)
+    engines.check_agreement(job, ours(), exact(*in_float64(arrays)) if exact else others["dynamax"]())
     best = min(seconds(call, options.budget)[0] for call in others.values())
     return min(own, seconds(ours, options.budget)[0]), best, compiling
 
@@ -81,11 +88,10 @@ def main():
     parser.add_argument("--chain", default="dense", choices=("dense", "sticky", "sparse"))
     parser.add_argument("--dtype", default="float32", choices=("float32", "float64"))
     parser.add_argument("--budget", type=float, default=0.15, help="seconds of repeats for each timing")
-    parser.add_argument("--devices", type=int, default=1, help="CPU devices to shard our batch over")
     options = parser.parse_args()
-    jax.config.update("jax_num_cpu_devices", options.devices)
     jax.config.update("jax_enable_x64", options.dtype == "float64")
-    jobs = [job for job in options.jobs if options.chain != "sparse" or engines.hmmlearn(job)]
+    unjudged = {"dense": (), "sticky": ("filter", "pipeline"), "sparse": ("filter", "pipeline", "gradient")}
+    jobs = [job for job in options.jobs if job not in unjudged[options.chain]]
 
     print(f"{describe_machine()}; {options.dtype}, {options.chain} chains, {options.interface}")
     print_header("B, T, K", *jobs)

@@ -66,6 +66,12 @@ class Extended(Semiring):
     def times(self, a: Wide, b: Wide) -> Wide:
         return Wide(a.mantissa * b.mantissa, a.exponent + b.exponent)
 
+    def unrolls(self, message: Array) -> bool:
+        # From 4096 terms, XLA's CPU compiler gives a reduction to a library that is ten times slower at it.
+        return super().unrolls(message) or (
+            message.shape[1] <= 128 and message.size * message.shape[1] >= 4096
+        )
+
     def total(self, fold: Fold) -> Wide:
         top = fold(jnp.maximum, lambda term: term.exponent)
         finite = jnp.maximum(top, jnp.finfo(top.dtype).min)

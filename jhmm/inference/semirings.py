@@ -114,10 +114,14 @@ class Semiring(ABC):
             product if weight is None else self.times(product, weight), at(scale, jnp.s_[:, None])
         )
 
+    def unrolls(self, message: Array) -> bool:
+        """Whether `move` writes its sum out term by term."""
+        return message.shape[1] <= self.unrolled
+
     def move(self, message: Element, matrix: Element) -> Element:
         """The product of a row vector and a matrix, in each lane."""
         size, column = leaf(message).shape[1], at(message, jnp.s_[:, :, None])
-        if size > self.unrolled:
+        if not self.unrolls(leaf(message)):
             return at(self.sum(self.times(column, matrix), 1), jnp.s_[:, 0])
         return self.merge(
             [self.times(at(column, jnp.s_[:, i]), at(matrix, jnp.s_[:, i])) for i in range(size)]
