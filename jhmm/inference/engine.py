@@ -12,14 +12,21 @@ from jhmm.inference.extended import Extended
 from jhmm.inference.passes import ONE_WAY, Answer, Request, answer
 from jhmm.inference.schedule import on_platform
 from jhmm.inference.semirings import MaxPlus, Scaled, is_dense
-from jhmm.inference.tangents import SLOPES, tangent
+from jhmm.inference.tangents import SLOPES, along_path, tangent
 from jhmm.inference.tiles import Problem
 
 
 def solve(request: Request, problem: Problem) -> Answer:
-    if request.best or request.query == "path":
-        return sharded(batched(partial(_evaluate, request)))(lax.stop_gradient(problem))
-    return sharded(partial(_solve, request))(problem)
+    choosing = request.best or request.query == "path"
+    return sharded(partial(_choose if choosing else _solve, request))(problem)
+
+
+def _choose(request: Request, problem: Problem) -> Answer:
+    """A choice of states has no derivative, but the log probability of the best path has."""
+    result = batched(partial(_evaluate, request))(lax.stop_gradient(problem))
+    if request.query != "path" or not request.best:
+        return result
+    return result._replace(log_likelihood=along_path(problem, result.steps, result.log_likelihood))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

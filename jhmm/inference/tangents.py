@@ -1,4 +1,4 @@
-"""Derivatives of probabilities, counts and gradients, by differentiating the recursion itself."""
+"""Derivatives of every result but the log-likelihood, mostly by differentiating the recursion itself."""
 
 from collections.abc import Callable
 from functools import partial
@@ -89,3 +89,24 @@ def _differentiate(request: Request, problem: Problem, names: tuple, mode: Calla
         return run(Scaled())
     dense = is_dense(problem.transition) & (is_dense(problem.initial) if "initial" in names else True)
     return lax.cond(everywhere(dense), partial(run, Scaled()), exact)
+
+
+@jax.custom_jvp
+def along_path(problem: Problem, path: Array, log_prob: Array) -> Array:
+    """The log probability `(B,)` of a path `(B, T)`, which is given, with its derivative in the problem."""
+    return log_prob
+
+
+@along_path.defjvp
+def _along_path_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    problem, path, _ = primals
+    rows, time = jnp.indices(path.shape)
+    taken, (batch, steps, _, _) = path >= 0, problem.transition.shape
+
+    def score(problem: Problem) -> Array:
+        opening = jnp.where(taken[:, 0], problem.initial[rows[:, 0], path[:, 0]], 1)
+        moves = problem.transition[rows[:, 1:] % batch, time[:, :-1] % steps, path[:, :-1], path[:, 1:]]
+        emitted = jnp.where(taken, problem.log_emissions[rows, time, path], 0)
+        return jnp.log(opening) + jnp.log(jnp.where(taken[:, 1:], moves, 1)).sum(1) + emitted.sum(1)
+
+    return along_path(*primals), jax.jvp(score, (problem,), tangents[:1])[1]

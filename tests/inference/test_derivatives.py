@@ -146,6 +146,22 @@ def test_second_derivative_of_the_smoother():
     assert_all_close([found], [(ahead - behind) / 2e-6])
 
 
+def test_gradient_of_the_best_paths_log_probability():
+    initial, transition, logs = draw(0, 2, 6, 3, "sparse")
+    lengths, logs[1, 4:] = np.array([6, 4]), np.nan
+
+    def score(*arrays):
+        path = jhmm.viterbi(*arrays, lengths=lengths)
+        return path.log_prob[1], path.states[1, :4]
+
+    found, path = jax.grad(score, ARGUMENTS, has_aux=True)(initial, transition, logs)
+    expected = [np.zeros(x.shape) for x in found]
+    expected[0][1, path[0]] = 1 / initial[1, path[0]]
+    np.add.at(expected[1], (path[:-1], path[1:]), 1 / transition[path[:-1], path[1:]])
+    expected[2][1, np.arange(4), path] = 1
+    assert_all_close(found, expected)
+
+
 def test_gradient_of_the_counts():
     initial, transition, logs = small("dense")
     found = jax.grad(lambda x: jhmm.transition_counts(initial, x, logs)[0, 1])(transition)
