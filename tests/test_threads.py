@@ -20,11 +20,11 @@ from concurrent.futures import ThreadPoolExecutor
 import jax, numpy as np
 from jhmm.emissions.arrays import solve_positive
 
-matrices = np.tile(np.eye(40, dtype="f"), (20, 3, 1, 1))
+matrices = np.tile(np.eye(70, dtype="f"), (20, 3, 1, 1))
 def halve(_, x):
     return jax.vmap(solve_positive)(matrices * (2 + 0 * x[..., None]), x)
 run = jax.jit(lambda x: jax.lax.fori_loop(0, 20, halve, x))
-found = ThreadPoolExecutor(8).map(lambda _: np.asarray(run(np.ones((20, 3, 40)))), range(16))
+found = ThreadPoolExecutor(8).map(lambda _: np.asarray(run(np.ones((20, 3, 70)))), range(16))
 np.testing.assert_allclose(list(found), 0.5**20, rtol=1e-3)
 """
 

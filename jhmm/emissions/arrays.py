@@ -8,7 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jhmm.inference import hints
+
+SMALL = 64  # unknowns, up to which the calls to LAPACK take longer than the arithmetic
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+def broadcasting(function: F) -> F:
+    """Let `function` broadcast as NumPy does, whatever the caller's `jax_numpy_rank_promotion`."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with jax.numpy_rank_promotion("allow"):
+            return function(*args, **kwargs)
+
+    return cast(F, wrapper)
 
 
 def namespace(*trees: Any) -> Any:
@@ -49,7 +63,27 @@ def solve_positive(matrix: Any, vector: Any) -> Any:
     scale = 1 / xp.sqrt(xp.diagonal(matrix, axis1=-2, axis2=-1))
     damping = 100 * xp.finfo(matrix.dtype).eps * xp.eye(matrix.shape[-1], dtype=matrix.dtype)
     matrix, vector = matrix * scale[..., None] * scale[..., None, :] + damping, (vector * scale)[..., None]
+    if xp is jnp and matrix.shape[-1] <= SMALL and jax.default_backend() == "cpu":
+        return _by_elimination(matrix, vector) * scale
     return lapack(np.linalg.solve if xp is np else _by_cholesky, matrix, vector)[..., 0] * scale
+
+
+@broadcasting
+def _by_elimination(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+    """Gauss-Jordan on all the systems at once. By symmetry, each pivot's row serves as its column too."""
+    size = matrix.shape[-1]
+    columns = np.arange(size + 16 - size % 16)  # in whole vectors
+
+    def pivot(rows: jax.Array, j: jax.Array) -> tuple[jax.Array, jax.Array]:
+        row = rows[..., j, :]
+        diagonal, row = row[..., j, None], row - (columns == j)  # so the update leaves this row divided
+        return row[..., :size, None], (row / diagonal)[..., None, :]
+
+    def eliminate(j: jax.Array, rows: jax.Array) -> jax.Array:
+        return rows - jnp.multiply(*hints.apart(pivot, rows, j))
+
+    rows = jnp.concatenate([matrix, jnp.broadcast_to(vector, (*vector.shape[:-1], len(columns) - size))], -1)
+    return hints.as_one_kernel(lambda: jax.lax.fori_loop(0, size, eliminate, rows))[..., size]
 
 
 def _by_cholesky(matrix: jax.Array, vector: jax.Array) -> jax.Array:
@@ -82,6 +116,20 @@ def unbatched(function: Callable[..., Any]) -> Callable[..., Any]:
     return looped
 
 
+def shortcut(fast: Callable[..., Any], general: Callable[..., Any]) -> Callable[..., Any]:
+    """`fast`, for which `general` stands in under `vmap` and in derivatives."""
+    plain = jax.custom_batching.custom_vmap(fast)
+
+    @plain.def_vmap
+    def mapped(size: int, batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
+        result = jax.vmap(general, jax.tree.map(lambda x: 0 if x else None, batched))(*arguments)
+        return result, jax.tree.map(lambda _: True, result)
+
+    function = jax.custom_jvp(lambda *arguments: plain(*arguments))
+    function.defjvp(functools.partial(jax.jvp, general))
+    return function
+
+
 def constant(function: F) -> F:
     """Cache an array, and give a new view of it each time.
 
@@ -89,14 +137,3 @@ def constant(function: F) -> F:
     """
     cached = functools.cache(function)
     return cast(F, functools.wraps(function)(lambda *args: cached(*args).view()))
-
-
-def broadcasting(function: F) -> F:
-    """Let `function` broadcast as NumPy does, whatever the caller's `jax_numpy_rank_promotion`."""
-
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with jax.numpy_rank_promotion("allow"):
-            return function(*args, **kwargs)
-
-    return cast(F, wrapper)

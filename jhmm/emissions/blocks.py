@@ -72,6 +72,18 @@ def sum_steps(terms: Callable[..., tuple[Array, ...]], steps: tuple[int, ...], *
     return [x.sum(axis=(0, 1)) for x in lax.reduce(parts, zeros, lambda a, b: tuple(map(jnp.add, a, b)), [2])]
 
 
+def sum_tile(terms: Callable[..., tuple[Array, ...]], *tiles: Array) -> list[Array]:
+    """The sums `(K,)` of a few elementwise `terms(*tiles) (C, A, K, W)`, in one loop over the C steps."""
+
+    def add(sums: tuple[Array, ...], rows: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
+        return tuple(map(jnp.add, sums, terms(*rows))), None
+
+    if len(tiles[0]) == 1:
+        return [x.sum(axis=(0, 1, 3)) for x in terms(*tiles)]
+    zeros = tuple(jnp.zeros(x.shape[1:], x.dtype) for x in jax.eval_shape(terms, *tiles))
+    return [x.sum(axis=(0, 2)) for x in hints.as_one_kernel(lambda: lax.scan(add, zeros, tiles)[0])]
+
+
 def short_sum(x: Array, axis: int) -> Array:
     """`x.sum(axis)`. A few terms are added one by one, since a CPU's reduction costs 100 ns a result."""
     return add_up(x, axis).squeeze(axis)

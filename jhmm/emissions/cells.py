@@ -17,11 +17,13 @@ from jax import Array
 
 from jhmm.emissions.arrays import matmul, namespace
 from jhmm.emissions.base import Emissions, pytree
-from jhmm.emissions.blocks import apart, by_blocks, look_up, sum_blocks, sum_steps
+from jhmm.emissions.blocks import apart, by_blocks, look_up, sum_blocks, sum_steps, sum_tile
 from jhmm.emissions.channels import Channels, lattice_step, untie
 from jhmm.emissions.coordinate import Coordinate, candidates, unstack
 from jhmm.emissions.normal import Sums, log_copula, normal_sums
 from jhmm.emissions.shapes import Counts, Shapes, normal_scores
+from jhmm.inference.semirings import centred
+from jhmm.inference.summaries import Tiled
 
 OUTWARD = np.array([0.02, 0.06, 0.15, 0.4, 1, 2, 5, 20, 100])  # edges beyond the data, in ranges
 
@@ -140,38 +142,56 @@ class Tabulated(Emissions):
         return xp.concatenate([shares[..., :-1], xp.zeros_like(shares[..., -1:]), cells], axis=-1)
 
     def log_density(self, y: Array) -> Array:
-        rows = apart(
-            lambda logs, reference: (logs - reference[:, None]).mT,
-            self.code_log_probs(),
-            self.table.reference,
-        )
-        total: Any = sum(_look_up(rows[d], y[..., d]) for d in range(len(rows)))
+        total: Any = sum(_look_up(rows, y[..., d]) for d, rows in enumerate(self._rows()))
         if self.shapes.coupled:
             total += by_blocks(*self._on_scores(log_copula), y.shape[:-1], y)
         return total
 
     def statistics(self, y: Array, weights: Array) -> Histograms:
-        size, first = self.table.reference.shape[-1], self.shapes.logits.shape[-1]
-
-        def histograms(weights: Array) -> Array:
-            add = _histogram if jax.default_backend() == "cpu" else repeatable_histogram
-            sums = [add(y[..., d], weights, size) for d in range(y.shape[-1])]
-            return jnp.stack(sums).swapaxes(1, 2)
-
-        def successive(weights: Array, later: Array, gaps: Array) -> tuple[Array, ...]:
-            together, gaps = (weights * later)[..., None, :], gaps[..., None]
-            return jnp.where(gaps < 0, 0, together), jnp.maximum(gaps, 0) * together
-
         scores = sum_blocks(*self._on_scores(normal_sums), weights, y) if self.shapes.coupled else None
-        both = jnp.minimum(y[:, 1:], y[:, :-1]) >= first
-        gaps = jnp.where(both, (y[:, 1:] - y[:, :-1]).astype(weights.dtype) ** 2, -1)
-        neighbours = sum_steps(successive, gaps.shape[:2], weights[:, :-1], weights[:, 1:], gaps)
-        return Histograms(histograms(weights), histograms(weights**2), scores, jnp.stack(neighbours))
+        gaps = self._gaps(y[:, :-1], y[:, 1:], weights.dtype)[..., None]
+        pairs = weights[:, :-1, None], weights[:, 1:, None]
+        neighbours = sum_steps(_successive, gaps.shape[:2], *pairs, gaps)
+        return Histograms(*self._histograms(y, weights), scores, jnp.stack(neighbours))
+
+    def tiled(self) -> Tiled:
+        """For one channel."""
+        logs, shift = centred(self._rows()[0], 1)
+        tables = apart(lambda logs, shift: (jnp.exp(logs), shift), logs, shift)
+
+        def add_up(y: Array, weights: Array, later: Array, after: Array) -> Histograms:
+            gaps = self._gaps(y, later, weights.dtype)
+            neighbours = jnp.stack(sum_tile(_successive, weights, after, gaps))[:, None]
+            rows = apart(lambda x: x.mT.reshape(-1, x.shape[2]), weights)
+            return Histograms(*self._histograms(y.reshape(-1, 1), rows), None, neighbours)
+
+        def weigh(y: Array) -> Any:
+            return tuple(apart(_look_up_lanes, table, y.astype("int32")) for table in tables)
+
+        return Tiled(weigh, add_up)
 
     def update(self, statistics: Histograms) -> "Tabulated":
         slots, cells = split(statistics.weights, self.shapes)
         counts = Counts(self.table.spread(self.shapes.node_probs, cells), slots, statistics.scores)
         return Tabulated(self.shapes.update(counts), self.table)
+
+    def _rows(self) -> Array:
+        """The log probabilities of each code less its reference, `(D, A + 1 + C, K)`."""
+        return apart(
+            lambda logs, less: (logs - less[:, None]).mT, self.code_log_probs(), self.table.reference
+        )
+
+    def _histograms(self, y: Array, weights: Array) -> tuple[Array, Array]:
+        """Of the `weights (..., K)` and of their squares, over the codes `y (..., D)`."""
+        add = _histogram if jax.default_backend() == "cpu" else repeatable_histogram
+        size, channels = self.table.reference.shape[-1], jnp.unstack(y, axis=-1)
+        plain, squared = (jnp.stack([add(y, x, size).T for y in channels]) for x in (weights, weights**2))
+        return plain, squared
+
+    def _gaps(self, earlier: Array, later: Array, dtype: Any) -> Array:
+        """The squared differences of two codes, or -1 unless both are cells."""
+        both = jnp.minimum(earlier, later) >= self.shapes.logits.shape[-1]
+        return jnp.where(both, (later - earlier).astype(dtype) ** 2, -1)
 
     def _on_scores(self, function: Callable[..., Any]) -> tuple[Callable[..., Any], int]:
         """A function of `normal` made to take codes, scored at the cells' middles, and its width."""
@@ -200,8 +220,18 @@ def count_nodes(num_states: int, num_channels: int) -> int:
     return 256 if num_states <= 8 * num_channels else 512 if num_states <= 20 * num_channels else 1024
 
 
+def _successive(earlier: Array, later: Array, gaps: Array) -> tuple[Array, ...]:
+    return jnp.where(gaps < 0, 0, earlier * later), jnp.maximum(gaps, 0) * (earlier * later)
+
+
 def _look_up(rows: jax.Array, codes: Array) -> Array:
     return rows.at[codes.astype("uint16")].get(mode="promise_in_bounds")
+
+
+def _look_up_lanes(rows: Array, codes: Array) -> Array:
+    """From `rows (size, K)` and `codes (..., 1, W)`: `(..., K, W)`."""
+    index = codes * rows.shape[1] + np.arange(rows.shape[1], dtype=np.int32)[:, None]
+    return rows.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _histogram(codes: Array, weights: Array, size: int) -> Array:

@@ -1,6 +1,7 @@
 """Gaussian emissions with full covariance."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,8 +12,10 @@ from jax.scipy.special import erfc
 
 from jhmm.emissions.arrays import broadcasting, lapack
 from jhmm.emissions.base import Emissions, assemble, pytree
-from jhmm.emissions.blocks import by_blocks, short_sum, sum_blocks, sum_steps
+from jhmm.emissions.blocks import by_blocks, short_sum, sum_blocks, sum_steps, sum_tile
 from jhmm.emissions.normal import HALF_LOG_TAU, Sums, invert, log_normal, normal_sums
+from jhmm.inference.semirings import centred
+from jhmm.inference.summaries import Tiled
 from jhmm.observations import is_traced
 
 
@@ -105,14 +108,9 @@ class Gaussian(Emissions):
 
     @broadcasting
     def statistics(self, y: Array, weights: Array) -> Sums:
-        def powers(weights: Array, y: Array) -> tuple[Array, ...]:
-            z, seen = _scores(y, self.mean[:, 0], self.scale[:, 0])
-            weights = jnp.where(seen, weights, 0).astype(z.dtype)
-            return weights, weights * z, weights * z * z
-
         if self.num_channels == 1:
-            total, first, second = sum_steps(powers, weights.shape[:-1], weights, y)
-            return Sums(total, first[:, None], second[:, None, None])
+            powers = partial(_powers, self.mean[:, 0], self.scale[:, 0])
+            return _as_sums(*sum_steps(powers, weights.shape[:-1], y, weights))
         factor = self._unit_factor
         return sum_blocks(
             lambda weights, y: normal_sums(*self._steps_last(y), factor, weights), self.mean.size, weights, y
@@ -141,6 +139,18 @@ class Gaussian(Emissions):
 
         return {"mean": jnp.zeros(self.mean.shape), "factor": jnp.zeros(self.factor.shape)}, rebuild
 
+    def tiled(self) -> Tiled:
+        """For one channel, whose axis then serves for the lanes."""
+
+        def weigh(y: Array) -> tuple[Array, Array]:
+            logs, shift = centred(self.marginal_log_density(y[:, :, 0]), 2)
+            return jnp.exp(logs), shift
+
+        def add_up(y: Array, weights: Array, *_: Array) -> Sums:
+            return _as_sums(*sum_tile(partial(_powers, self.mean, self.scale), y, weights))
+
+        return Tiled(weigh, add_up)
+
     @property
     def _unit_factor(self) -> Array:
         """The Cholesky factors of the correlations."""
@@ -158,6 +168,16 @@ class Gaussian(Emissions):
 def _scores(y: Array, mean: Array, scale: Array) -> tuple[Array, Array]:
     seen = ~jnp.isnan(y)
     return _divide(jnp.where(seen, jnp.where(seen, y, 0) - mean, 0), scale), seen
+
+
+def _powers(mean: Array, scale: Array, y: Array, weights: Array) -> tuple[Array, ...]:
+    z, seen = _scores(y, mean, scale)
+    weights = jnp.where(seen, weights, 0).astype(z.dtype)
+    return weights, weights * z, weights * z * z
+
+
+def _as_sums(total: Array, first: Array, second: Array) -> Sums:
+    return Sums(total, first[:, None], second[:, None, None])
 
 
 def _divide(x: Array, scale: Array) -> Array:

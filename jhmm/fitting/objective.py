@@ -9,15 +9,19 @@ import numpy as np
 from jax import Array
 
 from jhmm import inference
-from jhmm.emissions.arrays import broadcasting
+from jhmm.emissions.arrays import broadcasting, shortcut
 from jhmm.emissions.base import log_emissions, pytree
 from jhmm.emissions.cells import Table, Tabulated
+from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.shapes import Shapes
 from jhmm.fitting import logit
+from jhmm.inference.batching import batch_axes
+from jhmm.inference.summaries import summarise
 from jhmm.transitions import Regression, stationary
 
 SMALLEST = 1e-11  # the least probability of an allowed move, which keeps the engine on its fast path
 SHRINKAGE = 2.0  # imaginary sequences for each state, drawn from the stationary law
+TILED = 2**16  # steps times states, from which the E-step of one channel goes tile by tile
 
 
 class Parameters(NamedTuple):
@@ -106,25 +110,44 @@ def statistics(parameters: Parameters, problem: Problem) -> Statistics:
 
 def expect(parameters: Parameters, problem: Problem, batch: Batch) -> tuple[Statistics, Array]:
     """One batch's statistics, and the law of each row's last state `(B, K)`."""
-    initial, transition, densities = _inputs(parameters, problem, batch)
-    posterior = inference.expectations(
-        initial, transition, densities, lengths=batch.lengths, dense=problem.dense
-    )
-    first, moves, slopes = posterior.probs[:, 0], posterior.counts, None
+    emissions, (count, length, channels) = problem.emissions(parameters), batch.values.shape
+    plain = batch.known is None and parameters.regression is None and problem.dense
+    simple = plain and channels == 1 and type(emissions) in (Gaussian, Tabulated)
+    local = jax.default_backend() == "cpu" and not batch_axes(batch.values)[1]
+    tiled = simple and local and count * length * len(parameters.initial) >= TILED
+    function = shortcut(_by_tiles, _whole) if tiled else _whole
+    sums, last = function(parameters, dataclasses.replace(problem, batches=()), batch)
+    first = sums.first
     if batch.entry is not None:
         first = jnp.where(batch.entry.any(axis=1, keepdims=True), 0, first)
+    return sums._replace(first=first.sum(axis=0)), last
+
+
+@broadcasting
+def _whole(parameters: Parameters, problem: Problem, batch: Batch) -> tuple[Statistics, Array]:
+    """`expect`, with each row's own first state."""
+    initial, transition, densities = _inputs(parameters, problem, batch)
+    probs, total, moves = inference.expectations(
+        initial, transition, densities, lengths=batch.lengths, dense=problem.dense
+    )
+    sums = slopes = None
     if parameters.regression is not None:
         slopes = logit.statistics(parameters.regression, batch.covariates[:, 1:], transition, moves)
         moves = moves.sum(axis=1)
-    sums = None
     if "emissions" not in problem.frozen:
-        sums = problem.emissions(parameters).statistics(batch.values, posterior.probs)
-    last = jnp.take_along_axis(posterior.probs, jnp.maximum(batch.lengths - 1, 0)[:, None, None], axis=1)[
-        :, 0
-    ]
-    return Statistics(
-        posterior.log_likelihood.sum(), first.sum(axis=0), moves.sum(axis=0), sums, slopes
-    ), last
+        sums = problem.emissions(parameters).statistics(batch.values, probs)
+    last = jnp.take_along_axis(probs, jnp.maximum(batch.lengths - 1, 0)[:, None, None], axis=1)[:, 0]
+    return Statistics(total.sum(), probs[:, 0], moves.sum(axis=0), sums, slopes), last
+
+
+@broadcasting
+def _by_tiles(parameters: Parameters, problem: Problem, batch: Batch) -> tuple[Statistics, Array]:
+    """The same, for emissions that are cheaper to work out in the engine's layout than to move into it."""
+    initial, transition, opening = _inputs(parameters, problem, batch._replace(values=batch.values[:, :1]))
+    emissions = problem.emissions(parameters).tiled()
+    found = summarise(initial, transition, opening[:, 0], batch.values, batch.lengths, emissions)
+    sums = None if "emissions" in problem.frozen else found.sums
+    return Statistics(found.log_likelihood, found.first, found.counts, sums, None), found.last
 
 
 def log_likelihood(parameters: Parameters, problem: Problem) -> Any:
