@@ -20,6 +20,7 @@ from jhmm.observations import join_steps, split_steps
 CACHE = 2**16
 """The numbers in a block's widest array. A GPU, which pays for each turn of a loop, takes 512 times more."""
 RUN = 16
+FEW = 8
 
 
 def by_blocks(function: Callable[..., Array], width: int, steps: tuple[int, ...], *arrays: Array) -> Array:
@@ -94,9 +95,17 @@ def look_up(table: Array, index: Array) -> Array:
 
     With channels, `(D, K, C)` and `(D, ...)` give `(K, D, ...)`. A flat table leaves the steps last.
     """
+    if table.shape[-1] <= FEW:  # unlike a gather, selections fill the vectors
+        columns = [jnp.expand_dims(x, range(x.ndim, index.ndim + 1)) for x in jnp.unstack(table.T)]
+        return lax.select_n(*jnp.broadcast_arrays(index[None], *columns))
     starts = np.arange(0, table.size, table.shape[-1], dtype=np.int32).reshape(table.shape[:-1]).T
     starts = np.expand_dims(starts, tuple(range(starts.ndim, index.ndim + 1)))
-    return table.ravel().at[starts + index[None]].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return take_rows(table.ravel(), starts + index[None])
+
+
+def take_rows(table: Array, index: Any) -> Array:
+    """`table[index]`, unchecked."""
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -17,11 +17,12 @@ from jax import Array
 
 from jhmm.emissions.arrays import matmul, namespace
 from jhmm.emissions.base import Emissions, pytree
-from jhmm.emissions.blocks import apart, by_blocks, look_up, sum_blocks, sum_steps, sum_tile
+from jhmm.emissions.blocks import apart, by_blocks, look_up, sum_blocks, sum_steps, sum_tile, take_rows
 from jhmm.emissions.channels import Channels, lattice_step, untie
 from jhmm.emissions.coordinate import Coordinate, candidates, unstack
 from jhmm.emissions.normal import Sums, log_copula, normal_sums
-from jhmm.emissions.shapes import Counts, Shapes, normal_scores
+from jhmm.emissions.scores import normal_scores
+from jhmm.emissions.shapes import Counts, Shapes
 from jhmm.inference.semirings import centred
 from jhmm.inference.summaries import Tiled
 
@@ -142,7 +143,7 @@ class Tabulated(Emissions):
         return xp.concatenate([shares[..., :-1], xp.zeros_like(shares[..., -1:]), cells], axis=-1)
 
     def log_density(self, y: Array) -> Array:
-        total: Any = sum(_look_up(rows, y[..., d]) for d, rows in enumerate(self._rows()))
+        total: Any = sum(take_rows(rows, y[..., d].astype("int32")) for d, rows in enumerate(self._rows()))
         if self.shapes.coupled:
             total += by_blocks(*self._on_scores(log_copula), y.shape[:-1], y)
         return total
@@ -224,14 +225,10 @@ def _successive(earlier: Array, later: Array, gaps: Array) -> tuple[Array, ...]:
     return jnp.where(gaps < 0, 0, earlier * later), jnp.maximum(gaps, 0) * (earlier * later)
 
 
-def _look_up(rows: jax.Array, codes: Array) -> Array:
-    return rows.at[codes.astype("uint16")].get(mode="promise_in_bounds")
-
-
 def _look_up_lanes(rows: Array, codes: Array) -> Array:
     """From `rows (size, K)` and `codes (..., 1, W)`: `(..., K, W)`."""
     index = codes * rows.shape[1] + np.arange(rows.shape[1], dtype=np.int32)[:, None]
-    return rows.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return take_rows(rows.ravel(), index)
 
 
 def _histogram(codes: Array, weights: Array, size: int) -> Array:

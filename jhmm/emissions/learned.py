@@ -19,7 +19,8 @@ from jhmm.emissions.channels import Channels
 from jhmm.emissions.coordinate import Coordinate
 from jhmm.emissions.marginal import Marginal, Place, Tables
 from jhmm.emissions.normal import log_copula, normal_sums
-from jhmm.emissions.shapes import Counts, Shapes, normal_scores
+from jhmm.emissions.scores import normal_scores
+from jhmm.emissions.shapes import Counts, Shapes
 from jhmm.observations import is_traced
 
 NEWTON_STEPS = 8
@@ -191,7 +192,7 @@ class Learned(Emissions):
 
     def _place(self, marginals: Marginal, y: Array) -> tuple[Array, Array, Place]:
         y, slot = self._read(y)
-        return y, slot, jax.vmap(Marginal.place)(marginals, y)
+        return y, slot, jax.vmap(partial(Marginal.place, cdf=bool(self.shapes.coupled)))(marginals, y)
 
     def _atom_or(self, slot: Array, y: Array) -> Array:
         """The atom in each `slot (..., D)`, or `y` for the remainder."""
@@ -219,7 +220,7 @@ class Learned(Emissions):
             remainder = jnp.stack([rows.get(d, remainder[:, d]) for d in range(len(y))], axis=1)
         shares = self.shapes.log_shares
         others = jnp.broadcast_to(np.array([0, -np.inf]), (*shares.shape[:2], 2))  # missing, and forbidden
-        shares = apart(look_up, jnp.concatenate([shares, others], axis=2), slot)
+        shares = look_up(jnp.concatenate([shares, others], axis=2), slot)
         return shares + jnp.where(slot == self._remainder, remainder, 0)
 
     def _scores(self, marginals: Marginal, slot: Array, places: Place) -> tuple[Array, Array]:

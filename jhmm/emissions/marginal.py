@@ -12,8 +12,9 @@ from jax.scipy.special import logsumexp
 
 from jhmm.emissions import logspline
 from jhmm.emissions.arrays import matmul, namespace
-from jhmm.emissions.blocks import apart, look_up
+from jhmm.emissions.blocks import apart, look_up, take_rows
 from jhmm.emissions.coordinate import Coordinate
+from jhmm.emissions.scores import horner, log
 from jhmm.emissions.shapes import Shapes
 from jhmm.inference.batching import everywhere
 
@@ -28,15 +29,15 @@ class Place(NamedTuple):
 
     t: Array
     log_slope: Array
-    broad: Array
+    broad: Any
     log_broad: Array
 
 
 class Tables(NamedTuple):
-    """Polynomials in t on equal pieces of [0, 1], constant first, for each channel and state."""
+    """Polynomials in t on equal pieces of [0, 1], constant first. A piece's numbers lie together."""
 
-    log_density: Any  # (D, 4, K, PIECES)
-    cdf: Any  # (D, 3, K, G - 1), of a density that is straight between G fine nodes
+    log_density: Any  # (D, PIECES, 4, K)
+    cdf: Any  # (D, G - 1, 3, K), of a density that is straight between G fine nodes
     survival: Any  # the same in 1 - t
 
     @classmethod
@@ -49,7 +50,8 @@ class Tables(NamedTuple):
         total = (density * np.exp(logspline.log_trapezoid(nodes))).sum(axis=-1, keepdims=True)
         cubics = _cubics(control) - (top + xp.log(total))[:, None] * np.eye(4, 1)[..., None]
         density = density / (total * (nodes - 1))
-        return cls(cubics, _integrals(density), _integrals(density[..., ::-1]))
+        tables = cubics, _integrals(density), _integrals(density[..., ::-1])
+        return cls(*(xp.moveaxis(table, -1, 1) for table in tables))
 
 
 class Marginal(NamedTuple):
@@ -64,8 +66,9 @@ class Marginal(NamedTuple):
     step: Array
     tables: Tables
 
-    def place(self, y: Array) -> Place:
-        return _place(self.coordinate, self.background, self.contamination, y)
+    def place(self, y: Array, *, cdf: bool = True) -> Place:
+        """Without `cdf`, the place serves only for densities."""
+        return _place(self.coordinate, self.background, self.contamination, y, cdf)
 
     def log_density(self, place: Place) -> Array:
         """`(K, N)`."""
@@ -73,7 +76,7 @@ class Marginal(NamedTuple):
         odds = apart(
             lambda own, broad: jnp.exp(jnp.where(own > broad, broad - own, own - broad)), own, place.log_broad
         )
-        return jnp.where(own > place.log_broad, own, place.log_broad) + jnp.log(1 + odds)
+        return jnp.where(own > place.log_broad, own, place.log_broad) + log(1 + odds)
 
     def log_average(self, y: Array) -> Array:
         """The log of the mean density over the interval that each `y (N,)` was rounded from: `(K, N)`."""
@@ -102,7 +105,7 @@ class Marginal(NamedTuple):
             ends = np.geomspace(1e-6, 1e-3, 12)
             return coordinate.invert(jnp.asarray(np.r_[ends, (np.arange(size) + 0.5) / size, 1 - ends]))
 
-        parts = spanning(self.coordinate, 2 * self.tables.cdf.shape[2] + 2), spanning(self.background, 128)
+        parts = spanning(self.coordinate, 2 * len(self.tables.cdf) + 2), spanning(self.background, 128)
         points = jnp.sort(jnp.concatenate(parts))
         table = self.tail(points)
         last = len(points) - 2
@@ -125,7 +128,7 @@ class Marginal(NamedTuple):
         return counts.at[:, node].add(shares * (1 - beyond)).at[:, node + 1].add(shares * beyond)
 
     def _around(self, y: Array) -> Place:
-        return self.place(y + self.step * POINTS[:, None] / 2)
+        return self.place(y + self.step * POINTS[:, None] / 2, cdf=False)
 
     def _log_spline(self, place: Place) -> Array:
         return _piecewise(self.tables.log_density, place.t) + place.log_slope
@@ -147,25 +150,29 @@ def _from_lattice(marginal: Marginal, y: Array) -> Array:
 _from_lattice.defjvp(functools.partial(jax.jvp, Marginal.log_average))
 
 
-def _place(coordinate: Coordinate, background: Coordinate, share: Array, y: Array) -> Place:
-    def finish(coordinate: Coordinate, background: Coordinate, share: Array, y: Array, *x: Array) -> Place:
-        (t, log_slope), (broad, log_broad) = coordinate.squash(*x), background(y)
-        return Place(t, log_slope + jnp.log1p(-share), broad, log_broad + jnp.log(share))
+def _place(coordinate: Coordinate, background: Coordinate, share: Array, y: Array, cdf: bool) -> Place:
+    def finish(coordinate: Coordinate, background: Coordinate, share: Array, own: Any, wide: Any) -> Place:
+        (t, log_slope), (broad, log_broad) = coordinate.squash(*own), background.squash(*wide)
+        return Place(t, log_slope + jnp.log1p(-share), broad if cdf else None, log_broad + jnp.log(share))
 
     terms = {name: getattr(coordinate, name)[:USUAL_TERMS] for name in ("centres", "scales", "weights")}
     usual = everywhere((coordinate.weights[USUAL_TERMS:] == 0).all())
     stretched = jax.lax.cond(usual, dataclasses.replace(coordinate, **terms).stretch, coordinate.stretch, y)
-    return apart(finish, coordinate, background, share, y, *stretched)
+    return apart(finish, coordinate, background, share, stretched, apart(Coordinate.stretch, background, y))
 
 
 def _piecewise(polynomials: Array, t: Array) -> Array:
-    """Polynomials `(degree + 1, K, pieces)` on equal pieces of [0, 1], at `t (...)`: `(K, ...)`."""
+    """Polynomials `(pieces, degree + 1, K)` at `t (...)`: `(K, ...)`. Both may have channels first."""
+    *channels, pieces, terms, size = polynomials.shape
+    piece, beyond = _locate(t, pieces)
+    if channels:
+        piece += pieces * np.arange(len(t), dtype=np.int32)[:, None]
 
-    def evaluate(polynomials: Array, piece: Array, beyond: Array) -> Array:
-        terms = [look_up(part, piece) for part in jnp.unstack(polynomials, axis=-3)[::-1]]
-        return functools.reduce(lambda total, term: total * beyond + term, terms)
+    def evaluate(rows: Array, first: Array, beyond: Array) -> Array:
+        return horner([take_rows(rows, first + i) for i in reversed(range(terms))], beyond[:, None])
 
-    return apart(evaluate, polynomials, *_locate(t, polynomials.shape[-1]))
+    values = apart(evaluate, polynomials.reshape(-1, size), terms * piece.ravel(), beyond.ravel())
+    return apart(jnp.transpose, values).reshape(size, *t.shape)
 
 
 def _locate(t: Array, pieces: int) -> tuple[Array, Array]:
