@@ -93,7 +93,7 @@ def run(job: str, chain: Chain, steps: Steps, key: Array | None = None) -> tuple
         return log_emissions(chain.emissions, steps.y), None
     size = chain.block_length(steps)
     if size == steps.y.shape[1]:
-        return _solve(job, chain, chain.initial, log_emissions(chain.emissions, steps.y), steps, key)
+        return solve(job, chain, chain.initial, log_emissions(chain.emissions, steps.y), steps, key)
 
     blocks = _split(steps, size)
 
@@ -181,7 +181,8 @@ def _advance(
     return messages, Boundary(jnp.where(moved[:, None], last, before.message), before.started | moved), total
 
 
-def _solve(job: str, chain: Chain, initial: Any, densities: Array, steps: Steps, key: Any) -> tuple[Any, Any]:
+def solve(job: str, chain: Chain, initial: Any, densities: Array, steps: Steps, key: Any) -> tuple[Any, Any]:
+    """What `run` gives, from the log emissions of `steps`."""
     arguments = initial, chain.links(steps.x), densities
     options: dict[str, Any] = {"lengths": steps.lengths, "dense": chain.dense}
     if job == "sample_states":
@@ -237,7 +238,7 @@ def _settle(
     prior, link = _prior(chain, before, steps, job == "viterbi")
     densities = _with_prior(chain, prior, steps, ahead)
     key = None if key is None else jax.random.fold_in(key, number)
-    results, _ = _solve(job, chain, chain.uniform, densities, steps, key)
+    results, _ = solve(job, chain, chain.uniform, densities, steps, key)
     if job != "filter":
         first = (
             results[:, 0] if job == "smooth" else jax.nn.one_hot(results[:, 0], chain.size, dtype=prior.dtype)

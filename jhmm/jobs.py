@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from jhmm import decoding, densities
+from jhmm import decoding, densities, windows
 from jhmm.datasets import Dataset, release
 from jhmm.decoding import Boundary, Steps
 from jhmm.emissions.learned import Prepared
@@ -19,7 +20,7 @@ from jhmm.observations import (
     round_count,
     round_length,
 )
-from jhmm.threads import on_threads
+from jhmm.threads import cores, on_threads
 
 WHOLE = 2**27
 """The most steps x (states + channels) of host data that are worked on at once."""
@@ -48,9 +49,16 @@ def run(job: str, data: Dataset, *, key: Any = None, out: Any = None) -> tuple[A
     def solve_long(group: Group, target: Any) -> Any:
         return _in_blocks(job, data, _fold(key, group), group.members, target)
 
+    def by_windows(group: Group, target: Any) -> Any:
+        window = Group(group.members, 1, size)
+        return windows.run(job, data, window, _threads(data, cores()), partial(_store_block, target))
+
+    size = round_length(_room(data) // 4)
+    first = by_windows if windows.margin(job, data.chain, size) else None
     paths = job in ("viterbi", "sample_states")
     tail = None if job == "log_likelihood" else () if paths else (data.chain.size,)
-    return apply(solve, data, tail, np.int32 if paths else float, given=key, out=out, solve_long=solve_long)
+    dtype = np.int32 if paths else float
+    return apply(solve, data, tail, dtype, given=key, out=out, solve_long=solve_long, attempt=first)
 
 
 def apply(
@@ -62,16 +70,18 @@ def apply(
     given: Any = None,
     out: Any = None,
     solve_long: Callable[[Group, Any], Any] | None = None,
+    attempt: Callable[[Group, Any], Any] | None = None,
 ) -> tuple[Any, Any]:
     """What `solve` gives for all of the data. A step's result has shape `tail`, if there is one.
 
     `given` holds any other arrays that `solve` reads. `solve_long(group, target)` takes over a sequence that
-    is too long for memory: it fills `target` and returns the total.
+    is too long for memory: it fills `target` and returns the total. `attempt` does the same for any sequence
+    longer than a piece, but may give up and return None.
     """
     y, room, most = data.y, _room(data), _steps(data, WHOLE)
     # A likelihood needs no second pass over blocks, and other cores can then work on learned densities.
     longest = room if out is not None or (tail is None and type(data.chain.emissions) is Prepared) else most
-    if out is None and y.lengths.sum() <= (longest if len(y) == 1 else room):
+    if out is None and y.lengths.sum() <= (longest if len(y) == 1 and not attempt else room):
         return _whole(solve, data)
     if y.on_device or is_traced((data.chain, given, data.arrays)):
         if out is not None:
@@ -86,16 +96,19 @@ def apply(
     totals = np.zeros(len(y), data.chain.transition.dtype)
 
     def work(piece: Group) -> None:
-        if solve_long and piece.steps > longest:
-            totals[piece.members] = solve_long(piece, None if out is None else targets[piece.members[0]])
-            return
+        for method, least in (attempt, room), (solve_long, longest):
+            if method and piece.steps > least:
+                total = method(piece, None if out is None else targets[piece.members[0]])
+                if total is not None:
+                    totals[piece.members] = total
+                    return
         results, total = jax.device_get(solve(data.load(piece), piece))
         totals[piece.members] = 0 if total is None else total[: len(piece.members)]
         if out is not None:
             _store(targets, piece.members, results)
 
     pieces = [piece for group in y.groups for piece in _pieces(group, room)]
-    threads = _threads(data, most // max(piece.size * piece.steps for piece in pieces))
+    threads = _threads(data, min(len(pieces), most // max(piece.size * piece.steps for piece in pieces)))
     with jax.core.eval_context():  # nothing here is traced, even inside the caller's jit
         list(on_threads(work, pieces, threads))
     return out, totals[0] if y.form == "single" else totals
@@ -146,9 +159,6 @@ def _in_blocks(job: str, data: Dataset, key: Any, member: np.ndarray, target: An
     def blocks(starts: Sequence[int]) -> Iterator[Steps]:
         return on_threads(load, starts, _threads(data, LOOKAHEAD))
 
-    def store(start: int, results: Any) -> None:
-        _store([target[start : start + size]], np.zeros(1, int), np.asarray(results))
-
     def forward(step: Callable, carry: Any) -> tuple[Boundary, np.ndarray]:
         kept = []
         for steps in blocks(starts):
@@ -160,15 +170,19 @@ def _in_blocks(job: str, data: Dataset, key: Any, member: np.ndarray, target: An
     def backward(step: Callable, carry: Any, boundaries: Boundary) -> None:
         for number, steps in zip(reversed(range(len(starts))), blocks(starts[::-1]), strict=True):
             carry, results = step(carry, steps, Boundary(*(part[number] for part in boundaries)), number)
-            store(starts[number], results)
+            _store_block(target, starts[number], results)
 
     if job == "log_emissions":
         for start, steps in zip(starts, blocks(starts), strict=True):
-            store(start, steps.y)
+            _store_block(target, start, steps.y)
         return 0
     chain = densities.given(data.chain)
     opening = Boundary(np.zeros((1, chain.size), chain.transition.dtype), np.zeros(1, bool))
     return decoding.in_blocks(job, chain, opening, key, forward, backward)[1]
+
+
+def _store_block(target: np.ndarray, start: int, results: Any) -> None:
+    _store([target[start : start + results.shape[1]]], np.zeros(1, int), np.asarray(results))
 
 
 def _store(targets: Any, members: np.ndarray, results: np.ndarray) -> None:

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from jhmm import decoding, jobs
-from tests.models import ONE_WAY, TRANSITION, Exact, build, close, densities, revival, series
+from jhmm import decoding, jobs, windows
+from tests.models import INITIAL, ONE_WAY, TRANSITION, Exact, build, close, densities, revival, series
 
 X = np.random.default_rng(1).normal(0, 0.5, 100)
 
@@ -64,6 +64,37 @@ def test_a_file_is_smoothed_into_a_file(small_blocks, tmp_path, transition, y):
     close(model.filter(mapped).probs, exact.filtered)
     close(model.viterbi(mapped).states, exact.path)
     close(model.viterbi(mapped).log_prob, exact.log_prob)
+
+
+@pytest.fixture
+def attempts(monkeypatch):
+    """Windows of 2,560 steps, and whether each sequence that tried them kept them."""
+    kept, run = [], windows.run
+    monkeypatch.setattr(jobs, "BLOCK", 40_000)
+    monkeypatch.setattr(jobs, "WHOLE", 100)
+    monkeypatch.setattr(windows, "run", lambda *x: kept.append(run(*x)) or kept[-1])
+    return kept
+
+
+def test_windows_of_a_chain_that_forgets_join_exactly(attempts):
+    model, y = build(), series(10_100)
+    exact, smoothed, best = Exact(y), model.smooth(y), model.viterbi(y)
+    assert len(attempts) == 2 and None not in attempts
+    close(smoothed.probs, exact.smoothed, 2e-6)
+    close(smoothed.log_likelihood, exact.log_likelihood, 2e-7)
+    path = best.states  # missing steps make ties, so it is judged by its score
+    score = np.log(np.r_[INITIAL[path[0]], TRANSITION[path[:-1], path[1:]]]) + np.choose(path, densities(y).T)
+    close(score.sum(), exact.log_prob, 1e-9)
+    close(best.log_prob, exact.log_prob, 2e-7)
+
+
+@pytest.mark.parametrize("gap", [slice(2450, 2507), slice(2507, 2564)], ids=["first half", "second half"])
+def test_windows_give_way_where_an_overlap_remembers(attempts, monkeypatch, gap):
+    monkeypatch.setattr(jobs, "_in_blocks", lambda *_: 7.0)
+    model, y = build(0.97 * np.eye(3) + 0.01), series(10_100)
+    assert model.smooth(y).log_likelihood < 0
+    y[gap] = np.nan
+    assert model.smooth(y).log_likelihood == 7
 
 
 def test_large_lists_and_batches_go_in_pieces(small_blocks):
