@@ -1,5 +1,6 @@
 """Check the arguments of the array functions, and put them in one general form."""
 
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jhmm.inference.tiles import Problem
 
 _TOLERANCE = 1e-3
 _SMALL = 1 << 16
+_REMEMBERED = 1 << 10
 
 
 def as_array(x: Any) -> Any:
@@ -20,38 +22,42 @@ def as_array(x: Any) -> Any:
 
 
 def check_shapes(initial: Array, transition: Array, log_emissions: Array, lengths: Array | None) -> None:
-    if log_emissions.ndim not in (2, 3) or 0 in log_emissions.shape:
+    _check_shapes(initial.shape, transition.shape, log_emissions.shape, getattr(lengths, "shape", None))
+    if lengths is not None and not jnp.issubdtype(lengths.dtype, jnp.integer):
+        raise ValueError(f"lengths must be integers, but has dtype {lengths.dtype}.")
+
+
+@lru_cache(256)
+def _check_shapes(initial: tuple, transition: tuple, log_emissions: tuple, lengths: tuple | None) -> None:
+    if len(log_emissions) not in (2, 3) or 0 in log_emissions:
         raise ValueError(
-            "log_emissions must have shape (T, K) or (B, T, K), none of them zero, "
-            f"but has {log_emissions.shape}."
+            f"log_emissions must have shape (T, K) or (B, T, K), none of them zero, but has {log_emissions}."
         )
-    *batch, length, size = log_emissions.shape
+    *batch, length, size = log_emissions
     square = (size, size)
     transitions = [square, (length - 1, *square), (1, *square)]
     transitions += [(b, t, *square) for b in (*batch, 1) for t in (length - 1, 1)] if batch else []
-    for name, x, allowed in (
+    for name, shape, allowed in (
         ("initial", initial, [(size,), (*batch, size)]),
         ("transition", transition, transitions),
         ("lengths", lengths, [tuple(batch)] if batch else [(), (1,)]),
     ):
-        if x is not None and x.shape not in allowed:
+        if shape is not None and shape not in allowed:
             expected = " or ".join(map(str, dict.fromkeys(allowed)))
             raise ValueError(
-                f"{name} must have shape {expected} to match log_emissions of shape {log_emissions.shape}, "
-                f"but has {x.shape}."
+                f"{name} must have shape {expected} to match log_emissions of shape {log_emissions}, "
+                f"but has {shape}."
                 + (
                     " For one matrix a sequence, pass transition[:, None]."
-                    if x.shape == (*batch, *square)
+                    if shape == (*batch, *square)
                     else ""
                 )
             )
-    if transition.ndim == 3 and batch == [length - 1] and length > 2 and len(transition) > 1:
+    if len(transition) == 3 and batch == [length - 1] and length > 2 and transition[0] > 1:
         raise ValueError(
-            f"transition of shape {transition.shape} is ambiguous, since B = T-1 = {length - 1}. Pass "
+            f"transition of shape {transition} is ambiguous, since B = T-1 = {length - 1}. Pass "
             "transition[None] for one matrix a step, or transition[:, None] for one a sequence."
         )
-    if lengths is not None and not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise ValueError(f"lengths must be integers, but has dtype {lengths.dtype}.")
 
 
 def check_schedule(schedule: str | None) -> None:
@@ -61,20 +67,24 @@ def check_schedule(schedule: str | None) -> None:
 
 def check_values(initial: Any, transition: Any, log_emissions: Array, lengths: Any) -> bool | None:
     """Check the values that are known, and say if they make scaled probabilities exact; None if unknown."""
-    length, ragged = log_emissions.shape[-2], lengths is not None
-    with jax.core.eval_context():  # known values are checked at once, even inside the caller's jit
-        initial, transition, lengths = map(_known, (initial, transition, lengths))
-        if lengths is not None and not 0 <= lengths.min() <= lengths.max() <= length:
-            raise ValueError(
-                f"lengths must lie between 0 and T = {length}, "
-                f"but run from {lengths.min()} to {lengths.max()}."
-            )
-        if initial is not None:
-            check_law("initial", initial)
-        if transition is None or (ragged and lengths is None and _varies(transition)):
-            return None
-        least = check_law("transition", _without_padding(transition, lengths))
-        return least >= smallest_scaled(working_dtype(log_emissions))
+    ragged = lengths is not None
+    initial, transition, lengths = _known(initial), _known(transition), _known(lengths)
+    if lengths is not None:
+        with jax.core.eval_context():
+            _check_lengths(lengths, log_emissions.shape[-2])
+            transition = None if transition is None else _without_padding(transition, lengths)
+    if initial is not None:
+        check_law("initial", initial)
+    if transition is None or (ragged and lengths is None and _varies(transition)):
+        return None
+    return check_law("transition", transition) >= smallest_scaled(working_dtype(log_emissions))
+
+
+def _check_lengths(lengths: Any, length: int) -> None:
+    if not 0 <= lengths.min() <= lengths.max() <= length:
+        raise ValueError(
+            f"lengths must lie between 0 and T = {length}, but run from {lengths.min()} to {lengths.max()}."
+        )
 
 
 def _known(x: Any) -> Any:
@@ -100,6 +110,20 @@ def _without_padding(transition: Any, lengths: Any) -> Any:
 
 def check_law(name: str, probabilities: Any) -> float:
     """Raise unless the last axis holds probabilities that sum to one. Return the least, which may be NaN."""
+    small = isinstance(probabilities, np.ndarray) and probabilities.size <= _REMEMBERED
+    if small and probabilities.dtype.kind == "f":
+        return _recall(name, probabilities.tobytes(), probabilities.dtype, probabilities.shape)
+    with jax.core.eval_context():  # known values are checked at once, even inside the caller's jit
+        return _check_law(name, probabilities)
+
+
+@lru_cache(256)
+def _recall(name: str, numbers: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> float:
+    """A program passes the same few laws again and again, and to check one takes as long as a short call."""
+    return _check_law(name, np.frombuffer(numbers, dtype).reshape(shape))
+
+
+def _check_law(name: str, probabilities: Any) -> float:
     if not probabilities.size:
         return 1.0
     least = float(probabilities.min())

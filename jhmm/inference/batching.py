@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as Spec
@@ -47,6 +47,16 @@ def everywhere(condition: Array) -> Array:
 @everywhere.def_vmap
 def _everywhere_rule(size: int, mapped: list[bool], condition: Array) -> tuple[Array, bool]:
     return everywhere(condition.all()), False
+
+
+def varying_alike(problem: Problem) -> Problem:
+    """Inside the caller's `shard_map`, make the three arrays differ between devices if any argument does.
+
+    JAX then sums the gradient of a shared one over the devices. XLA drops the products.
+    """
+    one = math.prod(lax.full_like(x, 1, problem.initial.dtype, ()) for x in jax.tree.leaves(problem))
+    initial, transition, log_emissions = (x * one for x in problem[:3])
+    return problem._replace(initial=initial, transition=transition, log_emissions=log_emissions)
 
 
 def batch_axes(x: Array) -> tuple[Any, tuple[str, ...]]:

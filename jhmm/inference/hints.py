@@ -5,7 +5,8 @@ from functools import partial, wraps
 from typing import Any
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import get_opaque_trace_state
 
@@ -32,23 +33,45 @@ def apart(function: Callable, *arguments: Any) -> Any:
     return _call(lambda arguments: function(*arguments), arguments)
 
 
-def as_one_kernel(function: Callable[[], Any]) -> Any:
+def as_one_kernel(function: Callable, *state: Any) -> Any:
     """Compile a function, loops and all, as one kernel, on the versions of JAX where that is tested.
 
     It must hold nothing that XLA hands to a library: no matrix product, and no sum of 4,096 numbers or more.
+    It must use all of `state`, which it may update in place.
     """
     if not _TESTED:
-        return function()
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+        return function(*state)
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*state)
     inputs = [lax.optimization_barrier(x) for x in traced.consts]  # hides which of them are constants
-    results = _call(partial(jax.core.eval_jaxpr, traced.jaxpr), inputs, xla_cpu_small_call="true")
+    run = partial(jax.core.eval_jaxpr, traced.jaxpr)
+    results = _call(run, inputs, *jax.tree.leaves(state), xla_cpu_small_call="true")
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _call(function: Callable, inputs: Any, **tags: str) -> Any:
+def scan_as_one_kernel(body: Callable, carry: Any, xs: Any, reverse: bool) -> Any:
+    """`lax.scan` as one kernel. XLA refuses that to a body of over eight kernels, so the body becomes one."""
+    if not _TESTED:
+        return lax.scan(body, carry, xs, reverse=reverse)
+    length, step = len(jax.tree.leaves(xs)[0]), jax.jit(body)
+
+    def advance(turn: Array, carry: Any, ys: Any) -> tuple:
+        index = (length - 1 - turn if reverse else turn).astype(jnp.uint32)
+        carry, y = step(carry, jax.tree.map(lambda x: x[index], xs))
+        return carry, jax.tree.map(partial(lax.dynamic_update_index_in_dim, index=index, axis=0), ys, y)
+
+    def loop(*state: Any) -> tuple:
+        return lax.fori_loop(0, length, lambda turn, now: as_one_kernel(partial(advance, turn), *now), state)
+
+    first = step(carry, jax.tree.map(lambda x: x[0], xs))[1]  # only its type is used
+    ys = jax.tree.map(lambda y: jnp.zeros_like(y, shape=(length, *y.shape)), first)
+    return as_one_kernel(partial(loop, carry, ys))
+
+
+def _call(function: Callable, inputs: Any, *state: Any, **tags: str) -> Any:
     # One element of each input is returned too. XLA aborts on a kernel if it can optimise an input away,
     # or if a call inside it returns a lone array that is large enough to share between cores.
-    def call(inputs: Any) -> tuple:
-        return function(inputs), [x[(0,) * x.ndim] for x in jax.tree.leaves(inputs)]
+    def call(inputs: Any, *state: Any) -> tuple:
+        return function(inputs, *state), [x[(0,) * x.ndim] for x in jax.tree.leaves(inputs)]
 
-    return lax.optimization_barrier(set_xla_metadata(jax.jit(call)(inputs), inlineable="false", **tags))[0]
+    tagged = set_xla_metadata(jax.jit(call)(inputs, *state), inlineable="false", **tags)
+    return lax.optimization_barrier(tagged)[0]

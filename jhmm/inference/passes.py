@@ -13,6 +13,7 @@ from jhmm.inference.extended import Extended
 from jhmm.inference.plans import Plan
 from jhmm.inference.recursion import Chain, Step, backtrack, backward, choose
 from jhmm.inference.semirings import Element, Scaled, Semiring, centred, leaf
+from jhmm.inference.stepwise import Looped
 from jhmm.inference.tiles import Problem, Strip, loop
 
 ONE_WAY = ("likelihood", "filter", "messages")
@@ -45,7 +46,8 @@ def answer(query: str, problem: Problem, plan: Plan, ring: Semiring) -> Answer:
     start, log_scale = ring.divide(start, mass), shift + ring.log(mass)[:, 0]
 
     def blank(*shape: int, dtype: Any = None) -> Array:
-        return jnp.zeros_like(first, dtype, (batch, *shape))
+        zeros = jnp.zeros_like(first, dtype, (batch, *shape))
+        return lax.optimization_barrier(zeros) if plan.stepwise else zeros  # or XLA concatenates, slowly
 
     found = {"total": blank()}
     if query == "path":
@@ -70,7 +72,7 @@ def answer(query: str, problem: Problem, plan: Plan, ring: Semiring) -> Answer:
         last = jnp.where(full, found["last"], _padding(query))
         result = result._replace(steps=lax.dynamic_update_index_in_dim(found["steps"], last, length - 1, 1))
     if "future" in found:
-        gradient = _initial_gradient(ring, problem.initial, first, found["future"])
+        gradient = _initial_gradient(ring, plan, problem.initial, first, found["future"])
         result = result._replace(initial=jnp.where(present, gradient, 0))
     return result
 
@@ -175,9 +177,9 @@ def _smooth(query: str, varies: bool, chain: Chain, filtered: Element, end: Elem
     return first, {"steps": probs} | ({"pairs": pair} if paired else {})
 
 
-def _initial_gradient(ring: Semiring, initial: Array, first: Array, future: Element) -> Array:
+def _initial_gradient(ring: Semiring, plan: Plan, initial: Array, first: Array, future: Element) -> Array:
     if isinstance(ring, Scaled):  # a state that cannot come first may fit better than any float can say
-        ring = Extended()
+        ring = Looped(Extended()) if plan.stepwise else Extended()
         future = ring.lift(future)
     weight = ring.times(ring.exp(centred(first, 1)[0]), future)
     return ring.ratio(weight, ring.sum(ring.times(weight, ring.lift(initial)), 1))

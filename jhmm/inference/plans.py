@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jhmm.inference import hints
-from jhmm.inference.semirings import leaf
+from jhmm.inference.semirings import centred, leaf
 
 _BLOCK = 32  # XLA's CPU compiler vectorises `exp` and `log` only along rows of at least so many numbers
 
@@ -28,6 +28,7 @@ class Plan:
     hinted: bool = False  # for XLA's CPU compiler
     one_kernel: bool = False  # each sweep, which must then hold no matrix product
     unroll: int = 1  # steps to a turn of the loop
+    stepwise: bool = False  # one whole sequence, with no arithmetic on more than a step at a time
 
     @property
     def span(self) -> int:
@@ -56,12 +57,21 @@ class Plan:
 
     def scan(self, body: Callable, carry: Any, xs: Any, reverse: bool) -> Any:
         body = body if self.hinted else jax.checkpoint(body, prevent_cse=False)  # stores only the carries
-        loop = partial(lax.scan, body, carry, xs, reverse=reverse, unroll=self.unroll)
-        return hints.as_one_kernel(loop) if self.one_kernel else loop()
+        if self.one_kernel:
+            return hints.scan_as_one_kernel(body, carry, xs, reverse)
+        return lax.scan(body, carry, xs, reverse=reverse, unroll=self.unroll)
 
-    def lay_emissions(self, function: Callable, x: Array) -> Any:
-        """Lay out the results of `function(x, axis of the states)`, where `x` is `(lanes, C, K)`."""
+    def lay_emissions(self, exp: Callable, x: Array) -> tuple[Any, Array]:
+        """Lay out log emissions `(lanes, C, K)`: `exp` of them less each step's largest, and that largest."""
+
+        def function(x: Array, axis: int) -> tuple[Any, Array]:
+            logarithm, shift = centred(x, axis)
+            return exp(logarithm), shift
+
         lanes, steps, size = x.shape
+        if self.stepwise:
+            logarithm, shift = lax.map(partial(centred, axis=1), self.lay(x))
+            return self.elementwise(exp, logarithm), shift
         if not self.hinted or (lanes if self.lanes_last else size) % _BLOCK == 0:
             return function(self.lay(x), 2)
         if not self.lanes_last:
@@ -70,12 +80,12 @@ class Plan:
         results = hints.apart(partial(function, axis=0), hints.apart(jnp.transpose, x).reshape(size, -1))
         return jax.tree.map(lambda y: y.reshape(-1, steps, lanes).swapaxes(0, 1)[:, None], results)
 
-    def elementwise(self, function: Callable, x: Any) -> Array:
+    def elementwise(self, function: Callable, x: Any) -> Any:
         """Apply a costly function to each number of a tile."""
         shape = leaf(x).shape
         if not self.hinted or shape[-1] % _BLOCK == 0:
             return function(x)
-        return hints.apart(function, jax.tree.map(jnp.ravel, x)).reshape(shape)
+        return jax.tree.map(lambda y: y.reshape(shape), hints.apart(function, jax.tree.map(jnp.ravel, x)))
 
     def _transpose(self, x: Array, rows: int, shape: tuple[int, ...]) -> Array:
         def transpose(x: Array) -> Array:

@@ -12,6 +12,7 @@ from jax import Array
 from jhmm.inference import hints
 from jhmm.inference.plans import Plan
 from jhmm.inference.semirings import Element, MaxPlus, Semiring, add_up, at, leaf, where
+from jhmm.inference.stepwise import running_sum
 
 
 @jax.tree_util.register_dataclass
@@ -34,6 +35,8 @@ class Chain:
 
     @property
     def active(self) -> Array:
+        if self.plan.stepwise:
+            return jnp.ones_like(self.log_scale, bool)
         low, high = (jnp.broadcast_to(x, self.log_scale.shape) for x in self.range)
         return (low <= self.time) & (self.time < high)
 
@@ -52,11 +55,21 @@ class Chain:
         """A sum of which several parts of a step make use, and which XLA would repeat in each."""
         _, size, width = leaf(message).shape
         cheap = not self.ring.costly and (size <= 2 or (size < 16 and size * width < 128))
-        apart = self.plan.hinted and self.ring.unrolls(leaf(message)) and not cheap
+        apart = self.plan.hinted and not self.plan.stepwise and self.ring.unrolls(leaf(message)) and not cheap
         return hints.apart(function, message) if apart else function(message)
+
+    def first(self, function: Callable, carry: Any) -> Any:
+        """All that a step reads of its carry. XLA then overwrites it in place, where it would copy it."""
+        return hints.apart(function, carry) if self.plan.stepwise else function(carry)
 
     def total(self, message: Element) -> Element:
         return self.once(partial(self.ring.sum, axis=1), message)
+
+    def add_up(self, logs: Array) -> Array:
+        """All that is taken out of the steps: their own log scales, and a further one for each."""
+        if self.plan.stepwise:
+            return running_sum(logs, self.log_scale)
+        return jnp.where(self.active, logs + self.log_scale, 0).sum(0)
 
     def weigh(self, message: Element) -> Element:
         return message if self.emission is None else self.ring.times(message, self.emission)
@@ -98,21 +111,24 @@ def forward(chain: Chain, start: Element, *, keep: bool = True, joint: bool = Fa
         scale = chain.total(message)
         return ring.times(ring.sum(scale, 0), shrink) if joint else scale
 
-    def step(message: Element, here: Chain, _: None) -> tuple[Element, tuple]:
+    def read(here: Chain, message: Element) -> tuple[Element, Element | None, Element]:
         scale = total(message)
         filtered = ring.divide(message, scale)
         if here.emission is None:  # a product of steps may have any small entry, so it needs the full range
-            moved = here.move(filtered)
-        else:
-            moved = here.once(here.move, message) if ring.costly else here.move(message)
+            return scale, filtered if keep else None, here.move(filtered)
+        moved = here.once(here.move, message) if ring.costly else here.move(message)
+        return scale, filtered if keep else None, moved
+
+    def step(message: Element, here: Chain, _: None) -> tuple[Element, tuple]:
+        scale, filtered, moved = here.first(partial(read, here), message)
+        if here.emission is not None:
             moved = here.weigh(ring.divide(moved, scale))
-        return where(here.active, moved, message), (scale, filtered if keep else None)
+        return where(here.active, moved, message), (scale, filtered)
 
     last, (scales, filtered) = chain.sweep(step, ring.divide(start, shrink) if joint else start)
     scale = total(last)
     last = ring.divide(last, scale)
-    logs = chain.plan.elementwise(ring.log, scales) + chain.log_scale
-    log_scale = jnp.where(chain.active, logs, 0).sum(0) + ring.log(scale)
+    log_scale = chain.add_up(chain.plan.elementwise(ring.log, scales)) + ring.log(scale)
     return Forward(ring.times(last, shrink) if joint else last, log_scale, filtered)
 
 
@@ -132,14 +148,17 @@ def backward(chain: Chain, filtered: Element, end: Element, visit: Callable, tot
     """
     ring = chain.ring
 
-    def step(carry: tuple, here: Chain, filtered: Element) -> tuple[tuple, Any]:
-        after, total = carry
+    def read(here: Chain, filtered: Element, after: Element) -> tuple[Element, Step]:
         ahead = here.weigh(after)
         before = here.once(here.move, ahead)
         joint = ring.times(filtered, before)
-        mass = here.total(joint)
-        total, output = visit(total, here, Step(ahead, filtered, joint, mass))
-        return (where(here.active, ring.divide(before, mass), after), total), output
+        return before, Step(ahead, filtered, joint, here.total(joint))
+
+    def step(carry: tuple, here: Chain, filtered: Element) -> tuple[tuple, Any]:
+        after, total = carry
+        before, found = here.first(partial(read, here, filtered), after)
+        total, output = visit(total, here, found)
+        return (where(here.active, ring.divide(before, found.mass), after), total), output
 
     transposed = replace(chain, transition=chain.mirror, mirror=chain.transition)
     (message, total), outputs = transposed.sweep(step, (end, total), filtered, reverse=True)

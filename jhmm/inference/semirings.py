@@ -159,6 +159,14 @@ def _quotient_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -
     return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
 
 
+@jax.custom_jvp
+def _logarithm(a: Array) -> Array:
+    return jnp.log(a)
+
+
+_logarithm.defjvps(lambda change, _, a: jnp.where(a == 0, 0, _quotient(change, jnp.where(a == 0, 1, a))))
+
+
 def _multiply(message: Array, matrix: Array, mirror: Array) -> Array:
     """The product of each lane's row vector and one matrix. XLA's fastest library transposes no operand."""
     if len(message) == 1 < message.shape[2]:
@@ -176,7 +184,7 @@ class Scaled(Semiring):
         return jnp.exp(logarithm)
 
     def log(self, a: Array) -> Array:
-        return jnp.where(a == 0, -jnp.inf, jnp.log(jnp.where(a == 0, 1, a)))
+        return _logarithm(a)
 
     def times(self, a: Array, b: Array) -> Array:
         return a * b
@@ -195,7 +203,8 @@ class Scaled(Semiring):
         return product if weight is None else product * weight
 
     def sum(self, a: Array, axis: int) -> Array:
-        if a.ndim == 3 and axis == 1 and a.shape[1] > UNROLLED:  # a CPU reduces one message slowly
+        wide = a.ndim == 3 and axis == 1 and a.shape[1] > UNROLLED
+        if wide and (a.size < 4096 or a.shape[2] > 1):  # a CPU reduces fast only many numbers, along rows
             ones = jnp.ones((a.shape[1], 1), a.dtype)
             return _multiply(a, ones, ones.T)
         return super().sum(a, axis)

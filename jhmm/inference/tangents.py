@@ -1,4 +1,4 @@
-"""Derivatives of every result but the log-likelihood, mostly by differentiating the recursion itself."""
+"""Derivatives of the results. Most come from the gradient, or from differentiating the recursion itself."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,8 +19,43 @@ SLOPES = {"initial": "initial", "transition": "pairs", "log_emissions": "steps"}
 """The field of a "gradient" answer that holds the slope in each field of the problem."""
 
 
+def rise(problem: Problem, gradient: Answer, moved: dict[str, Array]) -> Array:
+    """How the log-likelihood changes as fields of the problem move.
+
+    Its transpose needs no mask, which spares reverse mode a pass over the emissions.
+    """
+
+    def apply(point: tuple[Problem, dict], moved: dict, plain: bool) -> dict:
+        problem, slopes = point
+        terms = [(slopes[name] * x).sum(range(1, x.ndim)) for name, x in _counted(problem, moved).items()]
+        return {"total": sum(terms, jnp.zeros_like(problem.initial[:, 0]))}
+
+    def transposed(point: tuple[Problem, dict], cotangents: dict, plain: bool) -> dict:
+        (problem, slopes), weight = point, cotangents["total"]
+        found = {name: x * lax.expand_dims(weight, range(1, x.ndim)) for name, x in slopes.items()}
+        return _summed_where_shared(problem, found)
+
+    slopes = {name: getattr(gradient, SLOPES[name]) for name in moved}
+    source, target = {name: getattr(problem, name) for name in moved}, {"total": gradient.log_likelihood}
+    point = problem, slopes
+    return linear(Map(apply, transposed), point, moved, *lax.stop_gradient((source, target)))["total"]
+
+
+def _counted(problem: Problem, moved: dict) -> dict:
+    """The changes, less those of log emissions in the padding or at -inf, which may be NaN."""
+    counted = problem.valid[..., None] & (problem.log_emissions != -jnp.inf)
+    return {name: jnp.where(counted, x, 0) if name == "log_emissions" else x for name, x in moved.items()}
+
+
+def _summed_where_shared(problem: Problem, slopes: dict) -> dict:
+    if "transition" in slopes and len(problem.transition) == 1:
+        return slopes | {"transition": slopes["transition"].sum(0, keepdims=True)}
+    return slopes
+
+
 def tangent(request: Request, problem: Problem, result: Answer, moved: dict[str, Array]) -> dict[str, Array]:
     """How the fields of `result` other than the log-likelihood change as fields of the problem move."""
+    moved = _counted(problem, moved)
     impossible = lax.stop_gradient(result.log_likelihood) == -jnp.inf
     problem = problem._replace(lengths=jnp.where(impossible, 0, problem.ends))
     source = {name: getattr(problem, name) for name in moved}
@@ -48,9 +83,7 @@ def _by_symmetry(request: Request, names: tuple, problem: Problem, cotangents: d
     moved = {name: cotangents[field] for name, field in SLOPES.items() if field in cotangents}
     query = "smooth" if names == ("log_emissions",) else "gradient"
     found = _push(request._replace(query=query), problem, moved, plain)
-    if "pairs" in found and len(problem.transition) == 1:
-        found["pairs"] = found["pairs"].sum(0, keepdims=True)
-    return {name: found[SLOPES[name]] for name in names}
+    return _summed_where_shared(problem, {name: found[SLOPES[name]] for name in names})
 
 
 def _pull(request: Request, names: tuple, problem: Problem, cotangents: dict, plain: bool) -> dict:

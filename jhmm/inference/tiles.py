@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jhmm.inference.plans import Plan
 from jhmm.inference.recursion import Chain
-from jhmm.inference.semirings import Semiring, centred
+from jhmm.inference.semirings import Semiring
 
 
 class Problem(NamedTuple):
@@ -79,13 +79,8 @@ class Strip:
         starts = jnp.tile(self._starts(tile), (plan.sequences, 1))
         low, high = plan.spread(low - starts), plan.spread(jnp.minimum(high - starts, self._left(tile)))
         time = jnp.arange(plan.steps, dtype=jnp.int32)[:, None, None, None]
-
-        def weigh(x: Array, axis: int) -> tuple:
-            logarithm, shift = centred(x, axis)
-            return self.ring.exp(logarithm), shift
-
         logs = self._slice(problem.log_emissions, offset + 1)
-        emission, shift = plan.lay_emissions(weigh, logs.reshape(-1, plan.steps, logs.shape[2]))
+        emission, shift = plan.lay_emissions(self.ring.exp, logs.reshape(-1, plan.steps, logs.shape[2]))
         if problem.varies:
             transition = self._lay(self._slice(problem.transition, offset))
         else:
