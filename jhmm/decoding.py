@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jhmm import inference
-from jhmm.emissions.base import Emissions, log_emissions, pytree
+from jhmm.emissions.base import Emissions, log_emissions
 from jhmm.emissions.blocks import short_sum
 from jhmm.inference import hints
 from jhmm.observations import join_steps, split_steps
@@ -36,7 +36,8 @@ class Boundary(NamedTuple):
     started: Any
 
 
-@pytree
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, eq=False)
 class Chain:
     """A model's arrays without its column names and origin, so that compiled code serves any data set."""
 
@@ -44,7 +45,20 @@ class Chain:
     transition: Array
     emissions: Emissions
     regression: Regression | None
-    dense: bool = dataclasses.field(metadata={"static": True})
+    dense: bool
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        return self._flat
+
+    @classmethod
+    def tree_unflatten(cls, rest: Any, leaves: Any) -> "Chain":
+        return cls(*jax.tree.unflatten(rest[0], leaves), dense=rest[1])  # type: ignore[misc]
+
+    @cached_property
+    def _flat(self) -> tuple[list[Any], Any]:
+        """Kept, since walking the emissions again would be a good part of a short call."""
+        leaves, structure = jax.tree.flatten((self.initial, self.transition, self.emissions, self.regression))
+        return leaves, (structure, self.dense)
 
     @property
     def size(self) -> int:

@@ -3,6 +3,7 @@
 With the steps last, XLA fills the processor's vectors whatever the numbers of states and channels.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import jaxprs_in_params
 
+from jhmm.emissions.arrays import shortcut
 from jhmm.inference import hints
 from jhmm.inference.batching import batch_axes
 from jhmm.inference.semirings import add_up
@@ -21,6 +24,7 @@ CACHE = 2**16
 """The numbers in a block's widest array. A GPU, which pays for each turn of a loop, takes 512 times more."""
 RUN = 16
 FEW = 8
+BRIEF = 2**13
 
 
 def by_blocks(function: Callable[..., Array], width: int, steps: tuple[int, ...], *arrays: Array) -> Array:
@@ -111,6 +115,29 @@ def take_rows(table: Array, index: Any) -> Array:
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
     """A call that a CPU does not fuse with its neighbours, which would repeat it or lose their vectors."""
     return hints.apart(function, *arguments) if jax.default_backend() == "cpu" else function(*arguments)
+
+
+def briefly(function: Callable[..., Array], work: int, *arguments: Any) -> Array:
+    """A call, as one kernel if it has so few numbers to `work` on that launching its parts would dominate."""
+
+    def fused(*arguments: Any) -> Array:
+        call = functools.partial(function, *arguments)
+        return call() if _needs_library(jax.make_jaxpr(call)().jaxpr) else hints.as_one_kernel(call)
+
+    alone = jax.default_backend() == "cpu" and jax.typeof(arguments[-1]).sharding.mesh.empty
+    return (shortcut(fused, function) if alone and work <= BRIEF else function)(*arguments)
+
+
+def _needs_library(jaxpr: Any) -> bool:
+    """Whether a program holds what `hints.as_one_kernel` cannot take."""
+
+    def needs(equation: Any) -> bool:
+        name = equation.primitive.name
+        if name.startswith("reduce_") and (operand := equation.invars[0].aval).dtype.kind == "f":
+            return operand.size >= 4096
+        return name == "dot_general" or any(map(_needs_library, jaxprs_in_params(equation.params)))
+
+    return any(map(needs, jaxpr.eqns))
 
 
 def _rows(steps: tuple[int, ...], arrays: Any) -> list[Array]:

@@ -14,7 +14,7 @@ from jax.scipy.special import ndtr
 
 from jhmm.emissions.arrays import broadcasting, matmul, to_host
 from jhmm.emissions.base import Emissions, pytree
-from jhmm.emissions.blocks import apart, by_blocks, look_up, short_sum, sum_blocks
+from jhmm.emissions.blocks import apart, briefly, by_blocks, look_up, short_sum, sum_blocks
 from jhmm.emissions.channels import Channels
 from jhmm.emissions.coordinate import Coordinate
 from jhmm.emissions.marginal import Marginal, Place, Tables
@@ -66,7 +66,7 @@ class Learned(Emissions):
     @jax.jit
     @broadcasting
     def log_density(self, y: Array) -> Array:
-        def block(marginals: Marginal, y: Array) -> Array:
+        def block(self: Learned, marginals: Marginal, y: Array) -> Array:
             values = self._place(marginals, y)
             total = short_sum(apart(Learned._log_marginals, self, marginals, *values), 1)
             if self.shapes.coupled:
@@ -78,17 +78,17 @@ class Learned(Emissions):
     @jax.jit
     @broadcasting
     def marginal_log_density(self, y: Array) -> Array:
-        return self._by_blocks(lambda each, y: self._log_marginals(each, *self._place(each, y)), y)
+        return self._by_blocks(lambda self, each, y: self._log_marginals(each, *self._place(each, y)), y)
 
     @jax.jit
     @broadcasting
     def cdf(self, y: Array) -> Array:
-        return self._by_blocks(partial(self._tail, False), y)
+        return self._by_blocks(partial(Learned._tail, upper=False), y)
 
     @jax.jit
     @broadcasting
     def survival(self, y: Array) -> Array:
-        return self._by_blocks(partial(self._tail, True), y)
+        return self._by_blocks(partial(Learned._tail, upper=True), y)
 
     @jax.jit
     @broadcasting
@@ -173,9 +173,13 @@ class Learned(Emissions):
         """The slot after the atoms. The next two stand for a missing value and a forbidden one."""
         return self.channels.atoms.shape[-1]
 
-    def _by_blocks(self, function: Callable[[Marginal, Array], Array], y: Array) -> Array:
+    def _by_blocks(self, function: Callable[..., Array], y: Array) -> Array:
         width = self.num_states * self.num_channels
-        return by_blocks(partial(function, self._marginals), width, y.shape[:-1], y)
+
+        def whole(self: Learned, marginals: Marginal, y: Array) -> Array:
+            return by_blocks(partial(function, self, marginals), width, y.shape[:-1], y)
+
+        return briefly(whole, y.size * self.num_states, self, self._marginals, y)
 
     def _read(self, y: Array, wrap: bool = True) -> tuple[Array, Array]:
         """`y (D, N)` with a harmless value where it is missing, and each value's slot."""
@@ -228,7 +232,7 @@ class Learned(Emissions):
         marginals, slot, places = _only(self.shapes.coupled, marginals, slot, places)
         return apart(normal_scores, marginals.cdf(places)), slot == self._remainder
 
-    def _tail(self, upper: bool, marginals: Marginal, y: Array) -> Array:
+    def _tail(self, marginals: Marginal, y: Array, upper: bool) -> Array:
         """The cdf `(K, D, N)` at `y (D, N)`, or its complement."""
         atoms, shares = self.channels.atoms[..., None], jnp.exp(self.shapes.log_shares)
         y, slot = self._read(y, wrap=False)

@@ -97,7 +97,7 @@ def _condition(z: Array, seen: Array, factor: Array) -> tuple[Array, Array, Arra
         gain = row * precision[:, None]
         return (total, error - gain * surprise[:, None], covariance - gain[:, :, None] * row[:, None]), None
 
-    prior = jnp.einsum("kij,klj->kil", factor, factor, precision="highest")
+    prior = short_sum(factor[:, :, None] * factor[:, None], -1)
     start = jnp.zeros_like(z[:, 0]), z, prior[..., None] + jnp.zeros_like(z)[:, None]
     return lax.scan(step, start, jnp.arange(len(seen)))[0]
 

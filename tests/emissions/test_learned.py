@@ -156,8 +156,8 @@ def test_the_copula_is_found_and_drawn_from(fit, draws):
 
 def test_a_missing_channel_is_integrated_out(fit, data):
     row = data[1].dropna().to_numpy()[0]
-    y = np.tile(row, (POINTS, 1))
-    y[2:, 1], y[0, 1], y[1] = np.linspace(-15, 15, POINTS - 2), np.nan, np.nan
+    y = np.tile(row, (SIZE, 1)).astype(np.float32)
+    y[2:, 1], y[0, 1], y[1] = np.linspace(-15, 15, SIZE - 2), np.nan, np.nan
     logs = np.asarray(fit.model.emissions.log_density(y), float)
     np.testing.assert_allclose(np.log(np.trapezoid(np.exp(logs[2:]), y[2:, 1], axis=0)), logs[0], atol=0.02)
     assert not logs[1].any()
