@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,15 @@ from jhmm.transitions import free_probabilities, stationary
 CHUNK = 25  # steps on the device between two looks at the objective
 WINDOW = 1280  # a minibatch takes longer sequences in windows of this length
 LBFGS = optax.lbfgs(memory_size=CHUNK)
+IDLE = 3  # line searches in a row that gain nothing, and so end a chunk
+
+
+class _Descent(NamedTuple):
+    state: Any  # the free reals, and the optimiser's own
+    known: Any  # the loss and its gradient, if a line search has found them
+    values: Any
+    taken: Any
+    idle: Any
 
 
 def ascend(
@@ -45,16 +54,17 @@ def ascend(
         if batch_size is None
         else dataclasses.replace(problem, batches=(_windows(runner, parameters),))
     )
-    anchor, state, stalls = parameters, None, 0.0
+    anchor, stalls = parameters, 0.0
+    state = None if optimizer is None else _begin(optimizer, anchor, problem)
     history = [float(_value(parameters, problem))]
     while len(history) <= iterations and stalls < PATIENCE:
         count = min(CHUNK, iterations + 1 - len(history))
-        if optimizer is None:
-            anchor, state = parameters, None
+        anchor = parameters if optimizer is None else anchor
         draws = (
             np.random.default_rng([seed, len(history)]).random((CHUNK, batch_size)) if batch_size else None
         )
-        reached, state, values = _descend(optimizer or LBFGS, anchor, state, training, steps, count, draws)
+        reached, end = _descend(optimizer or LBFGS, anchor, state, training, steps, count, draws)
+        state, values, count = state and end.state, end.values, int(end.taken)
         value, before = float(_value(reached, problem)), history[-1]
         if value > before:
             parameters = to_host(reached)
@@ -90,36 +100,51 @@ def _descend(
     steps: Array,
     count: Array,
     draws: Array | None,
-) -> tuple[Parameters, Any, Array]:
-    """`count` steps on minus the objective for each observation, over the minibatches that `draws` pick."""
+) -> tuple[Parameters, _Descent]:
+    """Up to `count` steps on minus the objective for each observation, over minibatches that `draws` pick."""
     origin, rebuild = _free(anchor, problem, steps if optimizer is LBFGS else None)
     transform = optax.with_extra_args_support(optimizer)
 
-    def body(index: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
-        (params, inner), values = carry
-        local, seen = problem, steps
-        if draws is not None:
-            (whole,) = problem.batches
-            batch = jax.tree.map(lambda x: x[(draws[index] * len(x)).astype("int32")], whole)
-            local, seen = (
-                dataclasses.replace(problem, batches=(batch,)),
-                steps * draws.shape[1] / len(whole.lengths),
-            )
+    def loss(params: Any, local: Problem = problem, seen: Any = steps) -> Array:
+        parameters = rebuild(params)
+        return penalty(parameters, problem) / steps - log_likelihood(parameters, local) / seen
 
-        def loss(params: Any) -> Array:
-            parameters = rebuild(params)
-            return penalty(parameters, problem) / steps - log_likelihood(parameters, local) / seen
+    def minibatch(index: Array) -> Callable[[Any], Array]:
+        if draws is None:
+            return loss
+        (whole,) = problem.batches
+        batch = jax.tree.map(lambda x: x[(draws[index] * len(x)).astype("int32")], whole)
+        local = dataclasses.replace(problem, batches=(batch,))
+        return functools.partial(loss, local=local, seen=steps * draws.shape[1] / len(whole.lengths))
 
-        value, gradient = jax.value_and_grad(loss)(params)
-        updates, inner = transform.update(gradient, inner, params, value=value, grad=gradient, value_fn=loss)
-        if optimizer is LBFGS:  # a failed line search must not move
-            better = optax.tree.get(inner, "value") <= value
-            updates = jax.tree.map(lambda update: jnp.where(better, update, 0), updates)
-        return (optax.apply_updates(params, updates), inner), values.at[index].set(-value * steps)
+    def body(carry: _Descent) -> _Descent:
+        (params, inner), known, values, index, idle = carry
+        function = minibatch(index)
+        value, gradient = known or jax.value_and_grad(function)(params)
+        updates, inner = transform.update(
+            gradient, inner, params, value=value, grad=gradient, value_fn=lambda params: function(params)
+        )
+        if known:  # a line search ends with the next value and gradient, and a failed one must not move
+            reached = optax.tree.get(inner, "value"), optax.tree.get(inner, "grad")
+            choose = functools.partial(jnp.where, reached[0] <= value)
+            updates = jax.tree.map(lambda x: choose(x, 0), updates)
+            known, idle = jax.tree.map(choose, reached, known), jnp.where(reached[0] < value, 0, idle + 1)
+        state = optax.apply_updates(params, updates), inner
+        return _Descent(state, known, values.at[index].set(-value * steps), index + 1, idle)
 
-    state = (origin, transform.init(origin)) if state is None else state
-    state, values = jax.lax.fori_loop(0, count, body, (state, jnp.zeros(CHUNK)))
-    return rebuild(state[0]), state, values
+    known = None
+    if optimizer is LBFGS:
+        state, known = (origin, transform.init(origin)), jax.value_and_grad(loss)(origin)
+    start = _Descent(state, known, jnp.zeros(CHUNK), 0, 0)
+    end = jax.lax.while_loop(lambda carry: (carry.taken < count) & (carry.idle < IDLE), body, start)
+    return rebuild(end.state[0]), end
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@broadcasting
+def _begin(optimizer: Any, anchor: Parameters, problem: Problem) -> Any:
+    origin, _ = _free(anchor, problem, None)
+    return origin, optimizer.init(origin)
 
 
 def _free(

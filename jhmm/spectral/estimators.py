@@ -42,6 +42,11 @@ def estimate(
         raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
     if basis is not None:
         check_basis(basis, MAX_SIZE, "it would need matrices of M² numbers, so choose a smaller one")
+    # Under a bare `grad` or `vmap`, each of some hundred small operations would compile on its own.
+    return (_compiled if isinstance(y, jax.core.Tracer) else _estimate)(y, num_states, basis, method, seed)
+
+
+def _estimate(y: Any, num_states: int, basis: Basis | None, method: str, seed: Any) -> Estimate:
     bounded, names = basis is not None or isinstance(y, Moments), None
     if isinstance(y, Moments):
         if basis not in (None, y.basis):
@@ -68,8 +73,11 @@ def estimate(
         report = diagnose(pairs, found.gap, law, method)
     result = Estimate(found.coefficients, found.transition, law, *report, basis, method, bounded, names)
     if not traced and not result.ok:
-        warnings.warn(result.reason, stacklevel=2)
+        warnings.warn(result.reason, stacklevel=3)
     return result
+
+
+_compiled = jax.jit(_estimate, static_argnums=(1, 2, 3))
 
 
 def _from_means(means: Sums) -> tuple[Pairs, Project]:

@@ -91,7 +91,7 @@ def _minimum(loss: Callable[[Array], Array], start: Array) -> Array:
 
     def step(carry: Any) -> Any:
         point, state, _ = carry
-        value, grad = jax.value_and_grad(loss)(point)
+        value, grad = optax.tree.get(state, "value"), optax.tree.get(state, "grad")  # from the line search
         updates, state = solver.update(grad, state, point, value=value, grad=grad, value_fn=loss)
         improved = optax.tree.get(state, "value") < value
         return jnp.where(improved, point + updates, point), state, improved
@@ -100,7 +100,9 @@ def _minimum(loss: Callable[[Array], Array], start: Array) -> Array:
         def going(carry: Any) -> Array:
             return carry[2] & (carry[1][0].count < MAX_ITERATIONS)
 
-        return jax.lax.while_loop(going, step, (point, solver.init(point), jnp.array(True)))[0]
+        value, grad = jax.value_and_grad(loss)(point)
+        state = optax.tree.set(solver.init(point), value=value, grad=grad)
+        return jax.lax.while_loop(going, step, (point, state, jnp.array(True)))[0]
 
     def tangent_solve(hessian_times: Callable[[Array], Array], vector: Array) -> Array:
         hessian = jax.lax.map(hessian_times, jnp.eye(len(vector), dtype=vector.dtype), batch_size=16)
