@@ -16,6 +16,7 @@ from jhmm.emissions.shapes import Shapes, correlate
 from jhmm.emissions.smoothness import FLEXIBLE, SIMPLE, assess, curved, precision_for, redundancy
 
 TOLL = 1.5  # nats
+STRAIN = 30.0  # nats
 MARGIN = 4.0  # nats by which a coordinate may trail, and still win once the states adapt to it
 
 
@@ -107,6 +108,21 @@ def translate(shapes: Shapes, table: Table, like: Shapes, other: Table) -> Shape
     histograms = np.concatenate([np.zeros(shapes.logits.shape), counts], axis=-1)
     fitted = _improve(like, other, histograms)
     return dataclasses.replace(fitted, logits=shapes.logits, factor=shapes.factor)
+
+
+def imitate(shapes: Shapes, table: Table, probs: np.ndarray, chosen: np.ndarray) -> Shapes:
+    """`shapes` with the `chosen (D, K)` splines drawn through the cells' `probs (D, K, C)`.
+
+    Their smoothness stays, unless it would add more than `STRAIN` to the penalty.
+    """
+    loose = dataclasses.replace(shapes, precision=np.minimum(shapes.precision, FLEXIBLE**-2))
+    histograms = np.concatenate([np.zeros(shapes.logits.shape), 10 * shapes.sizes[:, None] * probs], axis=-1)
+    coefficients = np.where(
+        chosen[..., None], _improve(loose, table, histograms).coefficients, shapes.coefficients
+    )
+    drawn = dataclasses.replace(shapes, coefficients=coefficients)
+    excess = np.maximum(1, drawn.roughness() / (shapes.roughness() + STRAIN))
+    return dataclasses.replace(drawn, precision=shapes.precision / excess[..., None])
 
 
 def blur(cells: Cells, table: Table, histograms: Histograms, covariance: np.ndarray) -> Shapes:

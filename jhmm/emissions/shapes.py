@@ -16,7 +16,6 @@ from jhmm.emissions.base import pytree, take
 from jhmm.emissions.normal import Sums, invert
 
 ABSENT = -1e4  # the logit of an unused slot
-TAIL = 1e-5  # normal scores stop at this probability, where float32 still resolves a cdf
 
 
 class Counts(NamedTuple):
@@ -67,11 +66,25 @@ class Shapes:
     def unit_factor(self) -> Any:
         return self.factor / namespace(self).sqrt((self.factor**2).sum(axis=-1, keepdims=True))
 
+    @property
+    def singular(self) -> bool:
+        """Whether a channel all but follows from the others, so that only the prior bounds the likelihood."""
+        if not self.coupled:
+            return False
+        left = np.diagonal(self.unit_factor, axis1=1, axis2=2).min(axis=1) ** 2
+        size = np.mean(self.sizes)
+        limit = _least_variance(self.independence, size) + 4 * self.independence / size
+        return bool(np.average(left, weights=self.sizes) < limit)
+
+    def roughness(self) -> Any:
+        """Each spline's part of the penalty, `(D, K)`."""
+        rough = matmul(self.coefficients, logspline.roughness(self.periodic).swapaxes(1, 2))
+        return (self.precision * rough**2).sum(axis=-1) / 2
+
     def penalty(self) -> Any:
         """Minus the log prior, up to a constant."""
         xp = namespace(self)
-        rough = matmul(self.coefficients, logspline.roughness(self.periodic).swapaxes(1, 2))
-        total = (self.precision * rough**2).sum() / 2 - (self.prior[:, None] * self.log_shares).sum()
+        total = self.roughness().sum() - (self.prior[:, None] * self.log_shares).sum()
         if self.coupled:
             factor = self.unit_factor
             inverse = np.linalg.inv(factor) if xp is np else invert(factor)
@@ -118,17 +131,23 @@ class Shapes:
         )
 
 
-def normal_scores(cdf: Array) -> Array:
-    return 2**0.5 * jax.lax.erf_inv((1 - 2 * TAIL) * (2 * jnp.clip(cdf, 0, 1) - 1))
-
-
 def correlate(products: Any, independence: Any = 1.0) -> Any:
     """The Cholesky factor of the correlation, from sums of products of scores `(K, E, E)` and the prior."""
     xp = namespace(products)
     diagonal = xp.diagonal(products, axis1=1, axis2=2)
     products = products + (independence + 1e-5 * diagonal[..., None]) * np.eye(products.shape[-1])
     scale = xp.sqrt(xp.diagonal(products, axis1=1, axis2=2))
-    return lapack(xp.linalg.cholesky, products / scale[:, :, None] / scale[:, None, :])
+    factor = lapack(xp.linalg.cholesky, products / scale[:, :, None] / scale[:, None, :])
+    least = xp.sqrt(_least_variance(independence, diagonal.mean()))
+    return xp.where(np.eye(products.shape[-1], dtype=bool)[None], xp.maximum(factor, least), factor)
+
+
+def _least_variance(independence: Any, size: Any) -> Any:
+    """Of a score given the others, in states of this mean size.
+
+    The prior alone would let a larger state tie copied channels more tightly, and so take every step.
+    """
+    return namespace(independence, size).minimum(0.01, 16 * independence / (size + 1e-9))
 
 
 @jax.jit

@@ -98,7 +98,13 @@ def autocorrelation(histograms: Histograms, first: int) -> np.ndarray:
     counts, (pairs, apart) = histograms.weights[..., first:], histograms.neighbours
     codes, total = np.arange(counts.shape[-1]), counts.sum(axis=-1) + 1e-9
     variance = counts @ codes**2 / total - (counts @ codes / total) ** 2
-    return np.clip(1 - (apart / (2 * np.maximum(variance, 1e-9)) + 2) / (pairs + 2), 0, 0.98)
+    return np.clip(1 - (apart / (2 * np.maximum(variance, 1e-9)) + 2) / (pairs + 2), -0.98, 0.98)
+
+
+def serial_gain(histograms: Histograms, first: int) -> np.ndarray:
+    """About the log-likelihood that an autoregression within each state would add, `(D, K)`."""
+    pairs = 0 if histograms.neighbours is None else histograms.neighbours[0]
+    return -pairs * np.log1p(-(autocorrelation(histograms, first) ** 2)) / 2
 
 
 def redundancy(histograms: Histograms, first: int, degree: int = 3) -> np.ndarray:
@@ -107,7 +113,7 @@ def redundancy(histograms: Histograms, first: int, degree: int = 3) -> np.ndarra
     If values drift within a state with autocorrelation r, a cubic in them has about r^3, and evidence for a
     shape that ignored this would follow every excursion.
     """
-    correlation = autocorrelation(histograms, first) ** degree
+    correlation = autocorrelation(histograms, first).clip(0) ** degree
     return (1 + correlation) / (1 - correlation)
 
 

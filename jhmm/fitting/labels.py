@@ -71,13 +71,14 @@ def _polish(search: Search, candidate: Candidate) -> Candidate:
 def _align(search: Search, own: Candidate) -> tuple[Search, float, float]:
     """The search with every step labelled by a model with offsets, and the discord before and after."""
     part, transition = search.runner.data.first, own.run.parameters.transition
-    t = _coordinates(search, _plainest(search, own.run.statistics.emissions.weights))
+    codes = search.cells.encode(search.rows)
+    t = _coordinates(search, _plainest(search, own.run.statistics.emissions.weights), codes)
     ends, longest = part.y.lengths.cumsum(), max(SHORTEST, len(t) // OFFSETS)
     spans = zip(ends - part.y.lengths, ends, strict=True)
     starts = [np.linspace(i, j, max(1, (j - i) // longest), False, dtype=int) for i, j in spans if i < j]
     labels = 1.0 * (part.labels[:, None] == np.arange(len(transition)))
     logs = Tabulated(own.run.parameters.emissions, own.layout.table).code_log_probs().swapaxes(1, 2)
-    codes, fixed = search.cells.encode(search.rows), np.ma.getmaskarray(t)
+    fixed = np.ma.getmaskarray(t)
     others = np.sum([fixed[:, [d]] * rows[codes[:, d]] for d, rows in enumerate(logs)], axis=0)
     states, before, after = Stretches(
         t.filled(0), ~fixed, labels, others, np.concatenate(starts), transition
@@ -137,16 +138,16 @@ def _plainest(search: Search, histograms: np.ndarray) -> Layout:
     return Layout.of(cells, [estimation.plainest(cells, *pair)[0] for pair in enumerate(counts)])
 
 
-def _coordinates(search: Search, layout: Layout) -> np.ma.MaskedArray:
-    """The steps' coordinates `(N, D)`, masked where a shift would mean nothing."""
+def _coordinates(search: Search, layout: Layout, codes: np.ndarray) -> np.ma.MaskedArray:
+    """The steps' coordinates `(N, D)`, masked where their `codes` show that a shift would mean nothing."""
     cells, rows = search.cells, search.rows
-    usable = (cells.encode(rows) > cells.missing) & ~np.array(cells.channels.periodic)
+    usable = (codes > cells.missing) & ~np.array(cells.channels.periodic)
     return np.ma.array(stack(layout.coordinates)(np.nan_to_num(rows))[0], mask=~usable)
 
 
 def _drift(search: Search, layout: Layout) -> np.ndarray:
     """The covariance `(D, D)` of the coordinates' medians over long stretches, scaled to the data's size."""
-    t = _coordinates(search, layout)
+    t = _coordinates(search, layout, search.cells.encode(search.rows))
     stretches = np.array_split(t, min(STRETCHES, len(t)))
     medians = np.ma.stack([np.ma.median(stretch, axis=0) for stretch in stretches])
     apart, variance = (medians - np.ma.median(medians, axis=0)).filled(0), t.var(axis=0).filled(0)

@@ -1,45 +1,72 @@
 """When a state is only a mixture component, whatever the likelihood says.
 
-A copula cannot follow every dependence between channels, such as outliers or dropouts that strike them all at
-once. The likeliest model then spends a state on those steps, and merges two states that last. Densities free
-enough would all fit the pooled values alike, and differ only in what they gain from the order of the steps.
+A copula cannot follow every dependence between channels: outliers that strike them all at once, a curve, a
+factor that counts share. The likeliest model then spends a state on that, and merges states that last. Densities
+free enough would all fit the pooled values alike, and differ only in what they gain from the order of the steps.
 """
 
 import numpy as np
+import scipy
 from scipy.special import entr
 
-from jhmm.emissions.cells import Table
-from jhmm.fitting.em import Run
-from jhmm.fitting.runner import Runner
+from jhmm.fitting.search import Candidate, Search
 
 SUSPECT, RANDOM = 0.85, 0.97  # shares of a state's entropy that the previous state leaves
 FAINT = 0.015  # nats a step: less memory is as good as none
-MARGIN, SLACK = 1.1, 15.0  # a rival's memory must be longer by this factor, and then by so many nats at least
+DISTINCT = 0.9  # the purity in one channel at which a state is a cluster of its own
+COMMON = 0.3  # of an even share
+LAGS, SIGNIFICANT = 8, 3.0  # of the test for order that the states leave; standard errors
 
 
-def randomness(run: Run) -> np.ndarray:
+def suspect(search: Search, candidate: Candidate) -> bool:
+    """Whether a state comes about at random, while the values have an order that the states leave."""
+    kinds, sums = search.cells.channels.kinds, candidate.run.statistics
+    if len(candidate.shares) == 1 or len(kinds) == 1 or set(kinds) == {"gaussian"}:
+        return False
+    randomness = _randomness(sums.moves + 1e-6)
+    if randomness.max() < SUSPECT:
+        return False
+    if memory(search, candidate) < FAINT * search.runner.data.steps:
+        return True
+    excused = (randomness < RANDOM) & _distinct(search, candidate)
+    return not excused[randomness >= SUSPECT].all() and _leftover(search, candidate) > SIGNIFICANT
+
+
+def clustered(search: Search, candidate: Candidate) -> bool:
+    """Whether several states are clusters of their own, and too common to be outliers."""
+    return (_distinct(search, candidate) & (candidate.shares * len(candidate.shares) > COMMON)).sum() > 1
+
+
+def memory(search: Search, candidate: Candidate) -> float:
+    """The log-likelihood, less that of the same states drawn independently."""
+    shares = candidate.shares + 1e-9
+    independent = candidate.run.parameters._replace(transition=np.tile(shares, (len(shares), 1)))
+    shuffled = search.run(independent, candidate.layout, 0)
+    return float(candidate.run.statistics.log_likelihood - shuffled.run.statistics.log_likelihood)
+
+
+def _distinct(search: Search, candidate: Candidate) -> np.ndarray:
+    """Which states have values of some channel all but to themselves, `(K,)`."""
+    counts = np.delete(candidate.run.statistics.emissions.weights, search.cells.missing, axis=-1) + 1e-12
+    purity = (counts**2 / counts.sum(axis=1, keepdims=True)).sum(axis=-1) / counts.sum(axis=-1)
+    return purity.max(axis=0) > DISTINCT
+
+
+def _randomness(moves: np.ndarray) -> np.ndarray:
     """The share of the entropy of each state's visits that the previous state leaves, `(K,)`."""
 
     def entropy(counts: np.ndarray, total: np.ndarray) -> np.ndarray:
         return total * (entr(counts / total) + entr(1 - counts / total))
 
-    moves = run.statistics.moves + 1e-6
     left = entropy(moves, moves.sum(axis=1, keepdims=True)).sum(axis=0)
     return left / entropy(moves.sum(axis=0), moves.sum())
 
 
-def find(runner: Runner, rivals: list[tuple[Run, Table]]) -> list[bool]:
-    """Which runs have faint memory or a state that comes at random, and a rival with far more memory."""
-    memories, faint = np.array([_memory(runner, *rival) for rival in rivals]), FAINT * runner.data.steps
-    highest = np.array([randomness(run).max() for run, _ in rivals])
-    random = highest > np.where(memories < faint, SUSPECT, RANDOM)
-    return (random & (memories.max() > MARGIN * memories.clip(0) + max(faint, SLACK))).tolist()
-
-
-def _memory(runner: Runner, run: Run, table: Table) -> float:
-    """The log-likelihood, less that of the same states drawn independently."""
-    sizes = run.parameters.emissions.sizes + 1e-6
-    independent = run.parameters._replace(transition=np.tile(sizes / sizes.sum(), (len(sizes), 1)))
-    return (
-        run.statistics.log_likelihood - runner.run(independent, 0, 0, table=table).statistics.log_likelihood
-    )
+def _leftover(search: Search, candidate: Candidate) -> float:
+    """The highest autocorrelation of a channel's rank or its size, given the states, in standard errors."""
+    ranks, weights = scipy.stats.rankdata(search.rows, axis=0, nan_policy="omit"), search.smooth(candidate)
+    values = np.hstack([ranks, abs(ranks - np.nanmean(ranks, axis=0))])
+    seen, values = ~np.isnan(values), np.nan_to_num(values)
+    residuals = seen * (values - weights @ (weights.T @ values / (weights.T @ seen + 1e-9)))
+    products = np.concatenate([residuals[lag:] * residuals[:-lag] for lag in range(1, LAGS + 1)])
+    return float((products.sum(axis=0) / np.sqrt((products**2).sum(axis=0) + 1e-12)).max())

@@ -61,7 +61,7 @@ class Moves:
         weights, size = self.sums.emissions.weights, len(self.sums.moves)
         first, sizes = self.cells.missing + 1, self.sums.moves.sum(axis=1)
         # A state that holds two shows it in its shape or, if they last, in the order of its values.
-        lasting = -sizes * np.log1p(-(autocorrelation(self.sums.emissions, first) ** 2))
+        lasting = -sizes * np.log1p(-(autocorrelation(self.sums.emissions, first).clip(0) ** 2))
         gains = _bisect(weights[..., first:], self.positions)[0] + lasting
         promising = np.argsort(-gains.max(axis=0) - 4 * sizes / sizes.mean())
         options: list[tuple[float, int, int, int]] = []

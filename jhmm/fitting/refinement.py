@@ -10,6 +10,7 @@ from jhmm.emissions import Emissions, Learned, estimation, smoothness
 from jhmm.emissions.arrays import to_host
 from jhmm.emissions.cells import Cells
 from jhmm.emissions.coordinate import unstack
+from jhmm.emissions.shapes import Shapes
 from jhmm.fitting import assembly
 from jhmm.fitting.data import Data
 from jhmm.fitting.em import Run
@@ -66,12 +67,13 @@ def refine(
     with runner.bar:
         if layout is not None and adapt:
             runner, parameters, layout = _adapt(Search(runner, layout.cells, 60), parameters, layout)
-        table = layout and layout.placed
+        table, by_em = layout and layout.placed, by_em or _singular(parameters)
         if by_em:
             run = runner.run(parameters, max_iterations, tolerance, table=table)
             _check_possible(run)
         # EM fits each marginal alone, which stops a little short of a copula's joint optimum.
-        if not by_em or (run.converged and layout and parameters.emissions.coupled and not runner.streamed):
+        joint = layout and parameters.emissions.coupled and not runner.streamed
+        if not by_em or (joint and run.converged and not _singular(run.parameters)):
             from jhmm.fitting.gradient import ascend
 
             earlier = run.history[:-1] if by_em else np.zeros(0)
@@ -86,7 +88,9 @@ def refine(
             run = run._replace(history=np.r_[earlier, run.history])
 
         sums, freedom = run.statistics, None
-        if sums is None:
+        if sums is None and layout and (adapt or by_em):  # EM's loop is compiled already
+            sums = runner.run(run.parameters, 0, 0, table=table).statistics
+        elif sums is None:
             unfitted = frozenset() if layout else frozenset(["emissions"])
             sums = runner.sweep(run.parameters, runner.problem(table=table, frozen=rules.frozen | unfitted))
         if layout is not None:
@@ -180,6 +184,11 @@ def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Runn
         parameters._replace(emissions=shapes),
         best.layout,
     )
+
+
+def _singular(parameters: Parameters) -> bool:
+    """Then the joint optimum distorts the marginals to gain without bound, and EM's separate fits are right."""
+    return isinstance(parameters.emissions, Shapes) and parameters.emissions.singular
 
 
 def _check_possible(run: Run) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jhmm.emissions.cells import Cells, count_nodes
 from jhmm.emissions.channels import Kind, check_support, find_channels, parse_kinds
-from jhmm.fitting import assembly, labels, peaks, rivals
+from jhmm.fitting import assembly, averaging, labels, peaks, rivals
 from jhmm.fitting.data import Data
 from jhmm.fitting.result import Fit
 from jhmm.fitting.runner import Runner, progress_bar
@@ -24,9 +24,13 @@ PEAKS = (
     "States were kept Gaussian, one for each peak of the histogram. The data has a longer memory than "
     "the chain, and free shapes would gain likelihood only by straddling peaks."
 )
+SPREAD = (
+    "A likelier model was passed over. Successive values are correlated, and its states only follow their "
+    "swings. The states were fitted to steps far apart."
+)
 LASTING = (
-    "A likelier model was passed over. It spends a state on steps that come at random, such as outliers in "
-    "several channels at once, and learns less from the order of the steps. One more state may hold them."
+    "A likelier model was passed over. It spends a state on dependence between the channels, such as outliers "
+    "in several at once, and learns less from the order of the steps. The states were fitted to one channel a step."
 )
 
 
@@ -108,6 +112,7 @@ def _finish(
         emissions, order = run.parameters.emissions, np.argsort(run.parameters.emissions.mean[:, 0])
     else:
         run = runner.run(parameters, search.limit, tolerance, table=candidate.layout.placed, frozen=held)
+        run = run if held or search.simple else averaging.average(runner, run, candidate)
         emissions = candidate.layout.learned(run.parameters.emissions)
         order = np.lexsort(assembly.medians(cells, (run.statistics.emissions or sums.emissions).weights))
     freedom, names = candidate.assessment.freedom, runner.data.first.y.names
@@ -130,9 +135,14 @@ def _search(
         if abs(climbed.shares - start.shares).max() > peaks.STRADDLING:  # even Gaussians leave their peaks
             return whole, [], Choice(start, PEAKS, ("emissions",))
         return whole, [], Choice(climbed, PEAKS)
-    if not labelled and (lasting := rivals.set_aside(sampled, candidate, seed)):
+    if not labelled and (lasting := rivals.by_single_channels(sampled, candidate, seed)):
         return whole, [], Choice(lasting, LASTING, ("emissions", "transition"))
-    note = LASTING * (max(sampled.refused, default=-np.inf) > candidate.score + 5)
+    if (
+        not labelled
+        and not _is_gaussian(whole.cells)
+        and (spread := rivals.by_spread(sampled, candidate, seed))
+    ):
+        return whole, [], Choice(spread, SPREAD, ("emissions", "transition"))
     price = assembly.fewest_parameters(candidate.run.parameters.emissions) * np.log(steps) / 2
     spare = [] if labelled else sampled.spare(candidate, price)
     if sampled is not whole:
@@ -140,7 +150,7 @@ def _search(
         spare = spare and whole.spare(candidate, price)
     candidate = whole.tempered(candidate)
     deferred = labels.defer(whole, candidate) if labelled and not _is_gaussian(whole.cells) else None
-    return whole, spare, deferred or Choice(candidate, note)
+    return whole, spare, deferred or Choice(candidate)
 
 
 def check_limits(max_iterations: Any, tolerance: Any) -> None:

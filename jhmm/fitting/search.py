@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ from jhmm.emissions.cells import Cells, Histograms, Table
 from jhmm.emissions.coordinate import Coordinate, stack
 from jhmm.emissions.learned import Learned
 from jhmm.emissions.shapes import Shapes
-from jhmm.emissions.smoothness import FLEXIBLE, SIMPLE, Assessment
-from jhmm.fitting import mixtures, starts
+from jhmm.emissions.smoothness import Assessment
+from jhmm.fitting import starts
 from jhmm.fitting.data import Data
 from jhmm.fitting.em import Run
 from jhmm.fitting.moves import Moves
@@ -28,7 +27,7 @@ SAMPLE = 49_152  # steps that the search sees
 ROUNDS = ((18, 9), (12, 3), (30, 1))  # of the race: iterations, and how many go on
 TOLERANCE = 0.05
 MOVES = 4  # tried before the search gives up
-WORTHWHILE = 1.0  # nats
+WORTHWHILE, CHANCE = 1.0, 5.0  # nats
 
 
 class Layout(NamedTuple):
@@ -65,10 +64,21 @@ class Candidate:
         return self.layout.assess(self.run.parameters.emissions, self.run.statistics.emissions, self.simple)
 
     @property
-    def score(self) -> float:
+    def evidence(self) -> float:
         """About the log marginal likelihood, with the curved part of each density integrated out."""
         cost = self.assessment.occam.sum() + sum(coordinate.cost for coordinate in self.layout.coordinates)
         return float(np.nan_to_num(self.run.value - cost, nan=-np.inf))
+
+    @functools.cached_property
+    def serial(self) -> float:
+        """What each state would gain beyond chance from an autoregression in one channel, summed."""
+        gains = smoothness.serial_gain(self.run.statistics.emissions, self.layout.cells.missing + 1)
+        return float(np.fmax(gains.max(axis=0) - CHANCE, 0).sum())
+
+    @property
+    def score(self) -> float:
+        """The evidence, with credit for `serial`: else states that only imitate an autoregression would win."""
+        return self.evidence + self.serial
 
     @property
     def promise(self) -> float:
@@ -83,6 +93,11 @@ class Candidate:
     @property
     def shares(self) -> np.ndarray:
         return self.run.parameters.emissions.sizes / self.run.parameters.emissions.sizes.sum()
+
+    @property
+    def switching(self) -> float:
+        """The share of steps at which the state changes."""
+        return float(1 - self.shares @ self.run.parameters.transition.diagonal())
 
     @property
     def retuned(self) -> Parameters:
@@ -107,7 +122,6 @@ class Search:
     cells: Cells
     limit: int  # on the iterations of any one run
     simple: bool = False  # whether every shape stays Gaussian
-    refused: list[float] = dataclasses.field(default_factory=list)  # the scores that `rank` left out
 
     @property
     def rows(self) -> np.ndarray:
@@ -188,13 +202,7 @@ class Search:
             complete = len(np.unique(known[known >= 0])) == size
             guesses = [starts.obey(guess, known) for guess in guesses] if known.min() < 0 else []
             guesses = [*guesses, starts.supervised(known, size)] if complete or not guesses else guesses
-        for weights, transition, simple in guesses:
-            histograms = cells.histograms(codes, weights)
-            shapes = estimation.fit_shapes(cells, layout.table, histograms, SIMPLE if simple else FLEXIBLE)
-            shapes = estimation.join(
-                cells, [shapes], estimation.copula_factor(cells, codes, weights, histograms)
-            )
-            yield Parameters(np.full(size, 1 / size), transition, shapes), layout
+        return ((starts.parameters(guess, cells, layout.table, codes), layout) for guess in guesses)
 
     def race(self, entrants: Iterable[tuple[Parameters, Layout]]) -> Candidate:
         """Run all for a little while, and fewer and fewer for longer. Of those that meet, one goes on.
@@ -206,33 +214,18 @@ class Search:
             for wait in [self.launch(*entrant, iterations) for entrant in entrants]:
                 if not any(map((candidate := wait()).resembles, field)):
                     field[candidate] = candidate.promise
-            leaders = self.rank(field)[:places]
+            leaders = sorted(field, key=field.__getitem__, reverse=True)[:places]
             if len(leaders) == 1:
                 break
             entrants = [(candidate.retuned, candidate.layout) for candidate in leaders]
         return leaders[0]
-
-    def may_mix(self, candidate: Candidate) -> bool:
-        """Whether a state may stand for dependence between channels. Gaussian fits are left the likeliest."""
-        kinds, several = self.cells.channels.kinds, len(candidate.shares) > 1
-        learned = len(kinds) > 1 and set(kinds) != {"gaussian"}
-        return several and learned and mixtures.randomness(candidate.run).max() > mixtures.SUSPECT
-
-    def rank(self, scores: dict[Candidate, float]) -> list[Candidate]:
-        """From the highest score down, without those that owe theirs to a state that comes at random."""
-        ranked = sorted(scores, key=scores.__getitem__, reverse=True)
-        if not self.may_mix(ranked[0]) or len(ranked) == 1:
-            return ranked
-        found = mixtures.find(self.runner, [(candidate.run, candidate.layout.placed) for candidate in ranked])
-        self.refused.extend(candidate.score for candidate in itertools.compress(ranked, found))
-        return [candidate for candidate, mixture in zip(ranked, found, strict=True) if not mixture]
 
     def reshape(self, candidate: Candidate) -> Candidate:
         """Try the coordinates in which the present states look simplest."""
         sums, parameters = candidate.run.statistics, candidate.run.parameters
         channels, size = sums.emissions.weights.shape[:2]
         affordable, discernible = max(2, 160 // (channels * size)), 3 + self.runner.data.steps // 150
-        limits = min(affordable, discernible), 3 if channels == 1 else 1
+        limits = min(affordable, discernible), 2 if channels == 1 else 1
         ranked = [
             estimation.rank_coordinates(self.cells, d, sums.emissions, *limits) for d in range(channels)
         ]
@@ -245,7 +238,7 @@ class Search:
                     parameters._replace(emissions=shapes), Layout.of(self.cells, coordinates), 15
                 )
                 tried.append(self.settle(start, 2))
-        return self.settle(self.rank({trial: trial.score for trial in tried})[0])
+        return self.settle(max(tried, key=lambda trial: trial.score))
 
     def rearrange(self, candidate: Candidate) -> Candidate:
         """Merge two states and split another, for as long as that pays."""
@@ -260,7 +253,7 @@ class Search:
                 trial = self.run(trial.retuned, candidate.layout, 12)
                 if trial.score > candidate.score - 3 * WORTHWHILE:
                     trial = self.settle(trial, 2)
-                if self.rank({candidate: candidate.score + WORTHWHILE, trial: trial.score})[0] is trial:
+                if trial.score > candidate.score + WORTHWHILE:
                     candidate = trial
                     break
             else:
@@ -276,9 +269,9 @@ class Search:
             left = alive & (np.arange(len(alive)) != freed)
             rules = {"starts": left, "moves": np.tile(left, (len(left), 1))}
             trial = self.run(moves.merged(kept, freed), candidate.layout, 9, **rules)
-            if trial.score > candidate.score - 5 * price:
+            if trial.evidence > candidate.evidence - 5 * price:
                 trial = self.run(trial.retuned, candidate.layout, 24, **rules)
-            if trial.score < candidate.score - price:
+            if trial.evidence < candidate.evidence - price:
                 break
             candidate, alive = trial, left
         return np.flatnonzero(~alive).tolist()

@@ -6,8 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from jhmm.emissions.cells import Cells
+from jhmm.emissions import estimation
+from jhmm.emissions.cells import Cells, Table
 from jhmm.emissions.coordinate import Coordinate
+from jhmm.emissions.smoothness import FLEXIBLE, SIMPLE
+from jhmm.fitting.objective import Parameters
 from jhmm.spectral.start import spectral_start
 
 CLUSTERED = 3000  # steps that k-means sees
@@ -56,6 +59,23 @@ def guesses(
     for window, width in [(5, 1), (15, 2)]:
         averages = _average(np.hstack(features[:width]), window)
         yield _from_labels(_cluster(averages, size, rng), size, simple=width == 1, stay=0)
+
+
+def by_steps(
+    rows: np.ndarray, cells: Cells, coordinate: Coordinate, size: int, rng: np.random.Generator
+) -> Guess:
+    """States by how far the values move in a step, which shows their spread however they wander."""
+    levels = _levels(rows, cells, coordinate)
+    sizes = _average(abs(np.diff(levels, axis=0, prepend=levels[:1])), 25).sum(axis=1, keepdims=True)
+    return _from_labels(_cluster(np.log(sizes + 1e-3), size, rng), size, simple=True, stay=0)
+
+
+def parameters(guess: Guess, cells: Cells, table: Table, codes: np.ndarray) -> Parameters:
+    """The model that fits `guess` of the steps with these `codes (N, D)`."""
+    histograms, size = cells.histograms(codes, guess.weights), len(guess.transition)
+    shapes = estimation.fit_shapes(cells, table, histograms, SIMPLE if guess.simple else FLEXIBLE)
+    factor = estimation.copula_factor(cells, codes, guess.weights, histograms)
+    return Parameters(np.full(size, 1 / size), guess.transition, estimation.join(cells, [shapes], factor))
 
 
 def obey(guess: Guess, known: np.ndarray) -> Guess:

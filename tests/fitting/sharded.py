@@ -1,5 +1,7 @@
 """Run as a child process with four CPU devices, or call `check` from each process of a cluster."""
 
+from functools import partial
+
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
@@ -14,8 +16,8 @@ def check(mesh):
     placed = jax.make_array_from_callback(
         y.shape, NamedSharding(mesh, PartitionSpec(*mesh.axis_names)), y.__getitem__
     )
-    alone, together = jhmm.fit(y, 2), jhmm.fit(placed, 2)
-    for fitted in (together, jhmm.refine(alone.model, placed, adapt=False)):
+    for job in (partial(jhmm.fit, num_states=2), partial(jhmm.refine, jhmm.fit(y, 2).model, adapt=False)):
+        alone, fitted = job(y), job(placed)
         np.testing.assert_allclose(fitted.log_likelihood, alone.log_likelihood, atol=0.05)
         np.testing.assert_allclose(fitted.model.transition, alone.model.transition, atol=1e-3)
     text = step.lower(*prepare(alone.model, placed)[:2]).compile().as_text()

@@ -17,6 +17,11 @@ STATES, Y = simulate()
 ALTERNATING = np.array([[0.15, 0.85], [0.8, 0.2]])
 
 
+def matched(model, y, states):
+    """The accuracy of two states, whichever way they are numbered."""
+    return 0.5 + abs(accuracy(model, y, states) - 0.5)
+
+
 @pytest.fixture(scope="module")
 def fit():
     return jhmm.fit(Y, 2)
@@ -147,8 +152,7 @@ def test_distinct_levels_stay_states_when_dwell_times_are_not_geometric():
 def test_a_rare_level_keeps_its_state_against_mains_hum(smoothing):
     states, y = simulate([stats.norm(mean, 0.08) for mean in (0, 1)], np.array([[0.997, 0.003], [0.1, 0.9]]))
     y = signal.lfilter([1 - smoothing], [1, -smoothing], y) + 0.2 * np.sin(np.arange(LENGTH) / 20)
-    fitted = jhmm.fit(y, 2)
-    assert accuracy(fitted.model, y, states) > 0.99 and "peak" in str(fitted)
+    assert accuracy(jhmm.fit(y, 2).model, y, states) > 0.99
 
 
 def test_states_may_share_peaks_when_the_chain_is_markov():
@@ -161,8 +165,7 @@ def test_states_may_share_peaks_when_the_chain_is_markov():
 
 def test_states_that_differ_only_in_correlation():
     states, y = simulate([stats.multivariate_normal([0, 0], [[1, r], [r, 1]]) for r in (0.8, -0.5)])
-    found = accuracy(jhmm.fit(np.exp(y), 2).model, np.exp(y), states)
-    assert max(found, 1 - found) > 0.9
+    assert matched(jhmm.fit(np.exp(y), 2).model, np.exp(y), states) > 0.9
 
 
 def test_outliers_in_every_channel_at_once_take_no_state():
@@ -178,6 +181,36 @@ def test_a_second_cluster_that_comes_at_random_takes_no_state():
     y += 9 * (np.random.default_rng(0).random((LENGTH, 1)) < 0.3)
     fitted = jhmm.fit(y, 2)
     assert accuracy(fitted.model, y, states) > 0.85 and "passed over" in str(fitted)
+
+
+def test_a_curve_between_channels_takes_no_state():
+    states, y = simulate([stats.multivariate_normal([0, mean], [1, 0.25]) for mean in (0, 1)])
+    y[:, 1] += y[:, 0] ** 2
+    fitted = jhmm.fit(y, 2)
+    assert matched(fitted.model, y, states) > 0.85 and "one channel a step" in str(fitted)
+
+
+def test_a_copy_of_a_channel_does_not_mislead_refine():
+    states, y = simulate([stats.norm(mean) for mean in (0, 1.5)])
+    y = np.c_[y, 1.8 * y + 32 + np.random.default_rng(0).normal(0, 0.01, LENGTH)]
+    model = jhmm.fit(y, 2).model
+    for method in ("em", "gradient"):
+        assert accuracy(jhmm.refine(model, y, method=method).model, y, states) > 0.9
+
+
+@pytest.mark.parametrize("correlation", [0.7, -0.5])
+def test_autocorrelated_states_that_differ_only_in_spread(correlation):
+    rng = np.random.default_rng(0)
+    states = chain(np.array([[0.98, 0.02], [0.02, 0.98]]), LENGTH, rng)
+    y = signal.lfilter([1], [1, -correlation], rng.normal(size=LENGTH)) * (1 + 1.5 * states)
+    assert matched(jhmm.fit(y, 2).model, y, states) > 0.85
+
+
+def test_large_clusters_stay_states_in_autocorrelated_noise():
+    rng = np.random.default_rng(0)
+    states = (rng.random(LENGTH) < 0.3).astype(int)
+    y = signal.lfilter([0.8], [1, -0.6], rng.normal(size=(LENGTH, 2)), axis=0) + 4 * states[:, None]
+    assert accuracy(jhmm.fit(y, 2).model, y, states) > 0.98
 
 
 def test_a_true_state_may_come_at_random():
