@@ -1,8 +1,8 @@
 """Averaging a learned density with simple families, by their evidence, on the host.
 
-A channel's states share one coordinate, but each may be simplest in another: a lognormal is Gaussian in log y,
-and a gamma nearly so in its cube root. A spline has to buy that difference with freedom that little data
-cannot pay for.
+A channel's states share one coordinate, but each may be simplest in another: a lognormal is Gaussian in
+log y, and a gamma nearly so in its cube root. A spline has to buy that difference with freedom that little
+data cannot pay for.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ POWERS = np.array([1 / 6, 1 / 3, 1 / 2])
 CENTRES = np.array([0.03, 0.12, 0.3, 0.5, 0.7, 0.88, 0.97])  # quantiles
 SCALES = np.array([0.25, 0.5, 1, 2])  # in interquartile ranges
 KEPT = 16  # members that enter each average
-REJECTED = 2.0  # nats: if the average fits so much worse than the spline, no family holds the state
+REJECTED = 1.0  # nats: if the average fits so much worse than the spline, no family holds the state
 
 
 @dataclasses.dataclass(frozen=True)

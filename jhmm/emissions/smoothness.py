@@ -18,6 +18,7 @@ REACH = 2.0  # over how many places roughness is pooled
 EVENNESS = 0.1  # degrees of freedom that the even roughness counts for at each place
 CONTRAST = 1e4
 RELAXATION = 8.0
+SPURIOUS = 0.3  # the autocorrelation that uncertain states can show under the true model
 
 
 class Assessment(NamedTuple):
@@ -104,7 +105,7 @@ def autocorrelation(histograms: Histograms, first: int) -> np.ndarray:
 def serial_gain(histograms: Histograms, first: int) -> np.ndarray:
     """About the log-likelihood that an autoregression within each state would add, `(D, K)`."""
     pairs = 0 if histograms.neighbours is None else histograms.neighbours[0]
-    return -pairs * np.log1p(-(autocorrelation(histograms, first) ** 2)) / 2
+    return pairs * np.log((1 - SPURIOUS**2) / (1 - autocorrelation(histograms, first) ** 2)).clip(0) / 2
 
 
 def redundancy(histograms: Histograms, first: int, degree: int = 3) -> np.ndarray:

@@ -10,7 +10,7 @@ from jhmm.fitting.runner import Runner
 from jhmm.fitting.search import Candidate
 
 ROUNDS = 3
-OPTIMISM = 4.0  # nats that a spline owes for a coordinate and a smoothness chosen on the same data
+OPTIMISM = 2.0  # nats that a spline owes for a coordinate and a smoothness chosen on the same data
 SETTLED = 0.02  # nats: a smaller change of a density is not made
 
 

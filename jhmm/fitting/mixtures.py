@@ -1,8 +1,8 @@
 """When a state is only a mixture component, whatever the likelihood says.
 
 A copula cannot follow every dependence between channels: outliers that strike them all at once, a curve, a
-factor that counts share. The likeliest model then spends a state on that, and merges states that last. Densities
-free enough would all fit the pooled values alike, and differ only in what they gain from the order of the steps.
+factor that counts share. The likeliest model then spends a state on that, and merges states that last.
+Densities free enough would all fit the pooled values alike, and differ only in what the order gains them.
 """
 
 import numpy as np

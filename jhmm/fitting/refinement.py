@@ -187,7 +187,7 @@ def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Runn
 
 
 def _singular(parameters: Parameters) -> bool:
-    """Then the joint optimum distorts the marginals to gain without bound, and EM's separate fits are right."""
+    """Whether the joint optimum would distort the marginals to gain without bound, which EM's never does."""
     return isinstance(parameters.emissions, Shapes) and parameters.emissions.singular
 
 

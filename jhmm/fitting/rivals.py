@@ -79,7 +79,7 @@ def by_spread(search: Search, candidate: Candidate, seed: int) -> Candidate | No
     They are found in the innovations, which have no swings. EM on the values themselves would undo them.
     """
     cells, layout, size, rows = search.cells, candidate.layout, len(candidate.shares), search.rows
-    if size == 1 or not candidate.serial:
+    if size == 1 or not candidate.serial or candidate.switching > 0.5 - 0.5 / size:
         return None
 
     def model(guess: starts.Guess, rows: np.ndarray) -> Parameters:

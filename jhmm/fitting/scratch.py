@@ -26,11 +26,12 @@ PEAKS = (
 )
 SPREAD = (
     "A likelier model was passed over. Successive values are correlated, and its states only follow their "
-    "swings. The states were fitted to steps far apart."
+    "swings. The states were found in the innovations."
 )
 LASTING = (
-    "A likelier model was passed over. It spends a state on dependence between the channels, such as outliers "
-    "in several at once, and learns less from the order of the steps. The states were fitted to one channel a step."
+    "A likelier model was passed over. It spends a state on dependence between the channels, such as "
+    "outliers in several at once, and learns less from the order of the steps. The states were fitted to "
+    "one channel a step."
 )
 
 

@@ -77,7 +77,7 @@ class Candidate:
 
     @property
     def score(self) -> float:
-        """The evidence, with credit for `serial`: else states that only imitate an autoregression would win."""
+        """The evidence, with credit for `serial`: else states that imitate an autoregression would win."""
         return self.evidence + self.serial
 
     @property
