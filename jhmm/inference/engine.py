@@ -20,7 +20,7 @@ from jhmm.inference.stepwise import Looped
 from jhmm.inference.tangents import SLOPES, along_path, rise, tangent
 from jhmm.inference.tiles import Problem
 
-_BRIEF = 1500  # steps in all
+_BRIEF = 2500  # steps in all, counted once for each pass
 
 
 def solve(request: Request, problem: Problem) -> Answer:
@@ -64,7 +64,8 @@ def _is_brief(request: Request, problem: Problem) -> bool:
     batch, length, size = problem.log_emissions.shape
     plain = problem.lengths is None and problem.keys is None and not problem.varies and not request.schedule
     cheap = size <= FEW_STATES and (request.best or request.dense is not False)
-    return plain and cheap and length > 1 and batch * length <= _BRIEF
+    passes = 1 if request.query in ONE_WAY else 2
+    return plain and cheap and length > 1 and passes * batch * length <= _BRIEF
 
 
 def _stepwise(query: str, problem: Problem, ring: Semiring) -> Answer:

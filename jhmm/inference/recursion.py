@@ -11,7 +11,7 @@ from jax import Array
 
 from jhmm.inference import hints
 from jhmm.inference.plans import Plan
-from jhmm.inference.semirings import Element, MaxPlus, Semiring, add_up, at, leaf, where
+from jhmm.inference.semirings import UNROLLED, Element, Semiring, add_up, at, largest, leaf, where
 from jhmm.inference.stepwise import running_sum
 
 
@@ -54,7 +54,7 @@ class Chain:
     def once(self, function: Callable, message: Element) -> Element:
         """A sum of which several parts of a step make use, and which XLA would repeat in each."""
         _, size, width = leaf(message).shape
-        cheap = not self.ring.costly and (size <= 2 or (size < 16 and size * width < 128))
+        cheap = not self.ring.costly and (size <= 2 or (size * width < 128 and (size <= 8 or width >= 8)))
         apart = self.plan.hinted and not self.plan.stepwise and self.ring.unrolls(leaf(message)) and not cheap
         return hints.apart(function, message) if apart else function(message)
 
@@ -193,9 +193,10 @@ def choose(ring: Semiring, weights: Element, noise: Array | None) -> Array:
     if noise is not None:
         shares, states = ring.shares(weights), jnp.arange(size, dtype=jnp.int32)[None, :, None]
         below = add_up(jnp.where(states[:, :, None] <= states[:, None], shares[:, :, None], 0), 1)[:, 0]
-        weights = (below >= noise * below[:, -1:]) & (shares > 0)
-    if size > MaxPlus.unrolled:
-        return jnp.argmax(weights, 1, keepdims=True).astype(jnp.int32)
+        weights = ((below >= noise * below[:, -1:]) & (shares > 0)).astype(shares.dtype)
+    if size > 2 * UNROLLED:  # `argmax` takes ten times as long as these two maxima
+        order = -jnp.arange(size, dtype=weights.dtype)[None, :, None]
+        return -largest(jnp.where(weights >= largest(weights, 1), order, order[:, -1:]), 1).astype(jnp.int32)
     best, state = weights[:, :1], jnp.zeros_like(weights[:, :1], jnp.int32)
     for k in range(1, size):  # unlike `argmax`, this vectorises across lanes
         better = weights[:, k : k + 1] > best

@@ -69,15 +69,13 @@ def _tiled(batch: int, steps: int, states: int, ring: Semiring, forgets: bool, o
     if batch < 8 or (batch < 32 and steps >= 4096):  # too few sequences to fill the lanes
         chunks = min(lanes, 64 if steps >= 16384 else 32 if steps >= 4096 else 16)
         long = steps >= 2048 or (states > 4 and steps >= 512 and batch * steps * states >= 8192)
-        if forgets and states > 2 and long:
+        # Products of few states cost little more, and a sticky chain would not forget within short chunks.
+        if forgets and long and states > (6 if steps < 1 << 14 else 4 if steps < 1 << 17 else 2):
             chunks = min(chunks, 8) if steps < 2048 else chunks
             chunked = tile(1, chunks, shortest=min(max(share // (chunks * states), 256), 1024))
             return replace(chunked, warm_up=max(chunked.steps // 8, 32))
-        if (
-            steps >= 128
-            and states <= (8 if isinstance(ring, Scaled) else 6)
-            and batch * states <= (8 if forgets and steps < 2048 else 32)
-        ):
+        few = (forgets and long) or batch * states <= (8 if forgets else 32)
+        if few and steps >= 128 and states <= (8 if isinstance(ring, Scaled) else 6):
             return tile(1, chunks)
 
     def cost(width: int) -> int:
