@@ -100,7 +100,7 @@ class Chain:
         return Boundary(zeros, zeros[:, 0] > 0)
 
 
-@partial(hints.jit, static_argnums=0)
+@partial(hints.jit, static_argnums=0, values=lambda job, chain, steps, key=None: steps.y.size)
 def run(job: str, chain: Chain, steps: Steps, key: Array | None = None) -> tuple[Any, Any]:
     """Per-step results and totals, either of which may be None, of the array function named `job`."""
     if job == "log_emissions":

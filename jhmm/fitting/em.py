@@ -1,6 +1,7 @@
 """EM with squared extrapolation (SQUAREM), as a state machine that takes one pass over the data a move."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -49,7 +50,7 @@ class State(NamedTuple):
     passes: Array
 
 
-@hints.jit
+@partial(hints.jit, values=lambda parameters, problem, passes, tolerance: problem.size)
 @broadcasting
 def climb(parameters: Parameters, problem: Problem, passes: Any, tolerance: Any) -> Run:
     """EM on the device until two cycles in a row gain under `tolerance`, or for `passes <= MAX_PASSES`.

@@ -83,14 +83,14 @@ def ascend(
     return Run(parameters, history[-1], None, np.array(history), len(history), stalls >= PATIENCE)
 
 
-@hints.jit
+@functools.partial(hints.jit, values=lambda parameters, problem: problem.size)
 @broadcasting
 def _value(parameters: Parameters, problem: Problem) -> Array:
     parameters = problem.constrain(parameters)
     return log_likelihood(parameters, problem) - penalty(parameters, problem)
 
 
-@functools.partial(hints.jit, static_argnums=0)
+@functools.partial(hints.jit, static_argnums=0, values=lambda _, anchor, state, problem, *rest: problem.size)
 @broadcasting
 def _descend(
     optimizer: Any,

@@ -76,6 +76,11 @@ class Problem:
     frozen: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
     dense: bool = dataclasses.field(default=True, metadata={"static": True})
 
+    @property
+    def size(self) -> int:
+        """How many values the batches hold."""
+        return sum(batch.values.size for batch in self.batches)
+
     def emissions(self, parameters: Parameters) -> Any:
         return parameters.emissions if self.table is None else Tabulated(parameters.emissions, self.table)
 

@@ -203,7 +203,7 @@ def _ask(
     )
 
 
-@partial(hints.jit, static_argnums=(0, 1))
+@partial(hints.jit, static_argnums=(0, 1), values=lambda *arguments: arguments[4].size)
 def _compiled(
     request: Request,
     summed: bool,

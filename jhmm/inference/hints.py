@@ -11,19 +11,27 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import get_opaque_trace_state
 
 _TESTED = jax.__version_info__ < (0, 13)
+_WIDE = {"xla_cpu_prefer_vector_width": 512}
+_HASTY = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_SMALL = 1 << 14  # values, up to which code that compiles in half the time runs as fast
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 
 
-def jit(function: Callable, **options: Any) -> Callable:
-    """`jax.jit`, with a CPU's widest vectors wherever JAX allows the choice: outside any transformation."""
+def jit(function: Callable, *, values: Callable[..., int] | None = None, **options: Any) -> Callable:
+    """`jax.jit`, with a CPU's widest vectors wherever JAX allows the choice: outside any transformation.
+
+    If `values(*arguments)` counts little data, it also takes the quicker of XLA's code generators.
+    """
     nested = jax.jit(function, **options)
-    wide = jax.jit(function, **options, compiler_options={"xla_cpu_prefer_vector_width": 512})
+    wide, hasty = (jax.jit(function, **options, compiler_options=x) for x in (_WIDE, _WIDE | _HASTY))
 
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        outermost = _TESTED and get_opaque_trace_state() == _UNTRACED and jax.default_backend() == "cpu"
-        return (wide if outermost else nested)(*arguments, **keywords)
+        if not (_TESTED and get_opaque_trace_state() == _UNTRACED and jax.default_backend() == "cpu"):
+            return nested(*arguments, **keywords)
+        small = values and values(*arguments, **keywords) <= _SMALL
+        return (hasty if small else wide)(*arguments, **keywords)
 
     return call
 
