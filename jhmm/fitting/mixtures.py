@@ -11,15 +11,15 @@ from scipy.special import entr
 
 from jhmm.fitting.search import Candidate, Search
 
-SUSPECT, RANDOM = 0.85, 0.97  # shares of a state's entropy that the previous state leaves
+SUSPECT, RANDOM = 0.5, 0.97  # shares of a state's entropy that the previous state leaves
 FAINT = 0.015  # nats a step: less memory is as good as none
 DISTINCT = 0.9  # the purity in one channel at which a state is a cluster of its own
 COMMON = 0.3  # of an even share
-LAGS, SIGNIFICANT = 8, 3.0  # of the test for order that the states leave; standard errors
+LAGS, SIGNIFICANT = 16, 3.0  # of the test for order that the states leave; standard errors
 
 
 def suspect(search: Search, candidate: Candidate) -> bool:
-    """Whether a state comes about at random, while the values have an order that the states leave."""
+    """Whether a state is hard to predict, while the values have an order that the chain does not explain."""
     kinds, sums = search.cells.channels.kinds, candidate.run.statistics
     if len(candidate.shares) == 1 or len(kinds) == 1 or set(kinds) == {"gaussian"}:
         return False
@@ -28,13 +28,15 @@ def suspect(search: Search, candidate: Candidate) -> bool:
         return False
     if memory(search, candidate) < FAINT * search.runner.data.steps:
         return True
-    excused = (randomness < RANDOM) & _distinct(search, candidate)
-    return not excused[randomness >= SUSPECT].all() and _leftover(search, candidate) > SIGNIFICANT
+    events = (randomness < RANDOM) & _distinct(search, candidate) & ~_common(candidate)
+    if events.any() and (events | _common(candidate))[randomness >= SUSPECT].all():  # brief, but not random
+        return False
+    return _leftover(search, candidate) > SIGNIFICANT
 
 
 def clustered(search: Search, candidate: Candidate) -> bool:
     """Whether several states are clusters of their own, and too common to be outliers."""
-    return (_distinct(search, candidate) & (candidate.shares * len(candidate.shares) > COMMON)).sum() > 1
+    return (_distinct(search, candidate) & _common(candidate)).sum() > 1
 
 
 def memory(search: Search, candidate: Candidate) -> float:
@@ -43,6 +45,10 @@ def memory(search: Search, candidate: Candidate) -> float:
     independent = candidate.run.parameters._replace(transition=np.tile(shares, (len(shares), 1)))
     shuffled = search.run(independent, candidate.layout, 0)
     return float(candidate.run.statistics.log_likelihood - shuffled.run.statistics.log_likelihood)
+
+
+def _common(candidate: Candidate) -> np.ndarray:
+    return candidate.shares * len(candidate.shares) > COMMON
 
 
 def _distinct(search: Search, candidate: Candidate) -> np.ndarray:
@@ -63,10 +69,16 @@ def _randomness(moves: np.ndarray) -> np.ndarray:
 
 
 def _leftover(search: Search, candidate: Candidate) -> float:
-    """The highest autocorrelation of a channel's rank or its size, given the states, in standard errors."""
+    """By how many standard errors a channel's rank, or its size, lasts longer than the chain predicts."""
     ranks, weights = scipy.stats.rankdata(search.rows, axis=0, nan_policy="omit"), search.smooth(candidate)
-    values = np.hstack([ranks, abs(ranks - np.nanmean(ranks, axis=0))])
-    seen, values = ~np.isnan(values), np.nan_to_num(values)
-    residuals = seen * (values - weights @ (weights.T @ values / (weights.T @ seen + 1e-9)))
-    products = np.concatenate([residuals[lag:] * residuals[:-lag] for lag in range(1, LAGS + 1)])
-    return float((products.sum(axis=0) / np.sqrt((products**2).sum(axis=0) + 1e-12)).max())
+    sizes = abs(ranks - np.nanmean(ranks, axis=0))
+    values = np.nan_to_num(np.hstack([x - np.nanmean(x, axis=0) for x in (ranks, sizes)]))
+    values = np.c_[values, values[:, ranks.shape[1] :].sum(axis=1)]
+    transition, means = (
+        candidate.run.parameters.transition,
+        weights.T @ values / (weights.sum(0)[:, None] + 1),
+    )
+    ahead = sum(np.linalg.matrix_power(transition, lag) for lag in range(1, LAGS + 1)) @ means
+    sums = values.cumsum(axis=0)
+    excess = values[:-LAGS] * (sums[LAGS:] - sums[:-LAGS]) - candidate.shares @ (means * ahead)
+    return float((excess.sum(axis=0) / np.sqrt((excess**2).sum(axis=0) + 1e-12)).max())

@@ -89,9 +89,8 @@ def by_spread(search: Search, candidate: Candidate, seed: int) -> Candidate | No
     start = search.run(model(guess, rows), layout, 0)
     if start.score < candidate.score - 0.6 * start.serial:
         return None
-    innovations = _innovations(rows)
-    whitened = search.on(_like(search, [innovations + (search.runner.data.first.y.rows - rows)]))
-    found = whitened.rearrange(whitened.settle(whitened.run(model(guess, innovations), layout, 30)))
+    whitened = search.on(_like(search, [_innovations(search.runner.data.first.y.rows)]))
+    found = whitened.rearrange(whitened.settle(whitened.run(model(guess, whitened.rows), layout, 30)))
     if LONGER * found.switching > candidate.switching or mixtures.memory(whitened, found) < 2 * SLACK:
         return None
     guess = starts.Guess(whitened.smooth(found), found.run.parameters.transition, simple=False)

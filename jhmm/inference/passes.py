@@ -61,7 +61,7 @@ def answer(query: str, problem: Problem, plan: Plan, ring: Semiring) -> Answer:
 
     def visit(found: dict, index: Array, _: None) -> tuple[dict, None]:
         strip = Strip(problem, plan, ring, query in ONE_WAY, index)
-        written, each = _strip(query, strip, jax.tree.map(lambda x: plan.spread(strip.rows(x)), start), found)
+        written, each = cross(query, strip, jax.tree.map(lambda x: plan.spread(strip.rows(x)), start), found)
         each = {name: jax.tree.map(partial(_put, strip), found[name], x) for name, x in each.items()}
         return found | written | each, None
 
@@ -85,7 +85,7 @@ def _put(strip: Strip, whole: Array, lanes: Array) -> Array:
     return strip.put_rows(whole, strip.plan.gather(lanes).reshape(-1, *whole.shape[1:]))
 
 
-def _strip(query: str, strip: Strip, start: Element, found: dict) -> tuple[dict, dict]:
+def cross(query: str, strip: Strip, start: Element, found: dict) -> tuple[dict, dict]:
     """Return the large arrays of `found` with this strip written in, and its values of the small ones."""
     ring, plan = strip.ring, strip.plan
     joiner = forgetting if plan.warm_up else products

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jhmm.inference import hints
-from jhmm.inference.passes import _strip
+from jhmm.inference.passes import cross
 from jhmm.inference.plans import Plan
 from jhmm.inference.recursion import Chain
 from jhmm.inference.schedule import plan
@@ -60,7 +60,7 @@ def summarise(
         problem = Problem(start, transition[None, None], y, jnp.where(own, lengths, 0), None)
         strip = _Strip(problem, layout, ring, False, index)
         found = {"steps": (sums, strip.rows(first)), "pairs": jnp.zeros((batch, 1, size, size), start.dtype)}
-        written, each = _strip("counts", strip, layout.spread(strip.rows(start)), found)
+        written, each = cross("counts", strip, layout.spread(strip.rows(start)), found)
         sums, laws = written["steps"]
         ends = strip.put_rows(first, laws), strip.put_rows(last, layout.gather(each["last"])[:, 0])
         return (sums, *ends), (each["total"].sum(), layout.gather(each["pairs"]).sum((0, 1, 2)))

@@ -190,6 +190,12 @@ def test_a_curve_between_channels_takes_no_state():
     assert matched(fitted.model, y, states) > 0.85 and "one channel a step" in str(fitted)
 
 
+def test_fat_tails_that_channels_share_do_not_blur_regimes_of_volatility():
+    laws = [stats.multivariate_t([0, 0], scale**2 * np.eye(2), df=3) for scale in (1, 2.5)]
+    states, y = simulate(laws, np.array([[0.98, 0.02], [0.02, 0.98]]))
+    assert matched(jhmm.fit(y, 2).model, y, states) > 0.9
+
+
 def test_a_copy_of_a_channel_does_not_mislead_refine():
     states, y = simulate([stats.norm(mean) for mean in (0, 1.5)])
     y = np.c_[y, 1.8 * y + 32 + np.random.default_rng(0).normal(0, 0.01, LENGTH)]
