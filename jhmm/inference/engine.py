@@ -80,7 +80,8 @@ def _stepwise(query: str, problem: Problem, ring: Semiring) -> Answer:
 
 
 def _in_tiles(query: str, problem: Problem, ring: Semiring, schedule: str, dense: bool) -> Answer:
-    layout = plan(schedule, problem.log_emissions.shape, ring, forgets=dense, one_way=query in ONE_WAY)
+    logs = problem.log_emissions
+    layout = plan(schedule, logs.shape, ring, logs.dtype.itemsize, forgets=dense, one_way=query in ONE_WAY)
     run = partial(_settled, query, problem, ring=ring, batch=len(problem.initial))
     if layout.one_kernel and _is_tiny(query, problem):
         # XLA would wake a second thread for so many small kernels, which takes longer than they do.

@@ -10,6 +10,7 @@ from jhmm.inference.semirings import UNROLLED, MaxPlus, Scaled, Semiring
 
 SCHEDULES = ("tiled", "parallel", "sequential")
 _ROOM = 1 << 18  # numbers that even the tile of a small input may hold
+_BYTES = 1 << 22  # in a tile. A sweep holds about six, and past 32 MB they would be fresh pages at each call
 _DEVICE_ROOM = 1 << 27  # numbers in a tile on a GPU, whose products take several times as much
 
 
@@ -26,12 +27,13 @@ def plan(
     schedule: str,
     shape: tuple[int, ...],
     ring: Semiring,
+    itemsize: int,
     *,
     forgets: bool = False,
     one_way: bool = False,
     plain: bool = False,
 ) -> Plan:
-    """The plan for log emissions of a given shape.
+    """The plan for log emissions of a given shape, whose numbers take `itemsize` bytes.
 
     `one_way` says that no backward pass follows. A `plain` plan is one unhinted tile, for JAX to transpose.
     """
@@ -42,11 +44,13 @@ def plan(
         return _parallel(whole, states, ring, 1 << 62 if plain else _DEVICE_ROOM)
     if schedule == "sequential":
         return whole
-    tiled = _tiled(batch, steps, states, ring, forgets, one_way)
+    tiled = _tiled(batch, steps, states, ring, _BYTES // itemsize, forgets, one_way)
     return replace(whole, chunks=tiled.chunks, steps=-(-steps // tiled.chunks)) if plain else tiled
 
 
-def _tiled(batch: int, steps: int, states: int, ring: Semiring, forgets: bool, one_way: bool) -> Plan:
+def _tiled(
+    batch: int, steps: int, states: int, ring: Semiring, most: int, forgets: bool, one_way: bool
+) -> Plan:
     """For a CPU: tiles that stay in its caches, with enough lanes to fill its vectors.
 
     One core sweeps a tile, and XLA shares its copies, transposes and exponentials between all of them.
@@ -56,12 +60,12 @@ def _tiled(batch: int, steps: int, states: int, ring: Semiring, forgets: bool, o
     lanes, multiple = _lanes(states, ring)
 
     def whole(sequences: int, least: int = _ROOM) -> bool:
-        return sequences * steps * states <= min(max(share, least), 8 * _ROOM)
+        return sequences * steps * states <= min(max(share, least), most)
 
     def tile(sequences: int, chunks: int, shortest: int = 1) -> Plan:
         run, least = -(-steps // chunks), _ROOM if chunks == 1 else _ROOM // 4
         if not whole(sequences, least):
-            room = min(max(share, least), 2 * _ROOM)
+            room = min(max(share, least), most // 2)
             run = _even(run, max(room // (sequences * chunks * states), shortest))
         last = multiple > 0 and sequences * chunks % multiple == 0
         return Plan(sequences, chunks, run, last, hinted=True, one_kernel=states <= UNROLLED)

@@ -203,8 +203,7 @@ class Scaled(Semiring):
         return product if weight is None else product * weight
 
     def sum(self, a: Array, axis: int) -> Array:
-        wide = a.ndim == 3 and axis == 1 and a.shape[1] > UNROLLED
-        if wide and (a.size < 4096 or a.shape[2] > 1):  # a CPU reduces fast only many numbers, along rows
+        if a.ndim == 3 and axis == 1 and a.shape[1] > UNROLLED:  # a CPU reduces one message slowly
             ones = jnp.ones((a.shape[1], 1), a.dtype)
             return _multiply(a, ones, ones.T)
         return super().sum(a, axis)

@@ -44,7 +44,10 @@ def summarise(
 ) -> Summary:
     """One pass each way over `y (B, T, 1)`, whose first steps have the log emissions `opening (B, K)`."""
     (batch, size), ring, present = opening.shape, Scaled(), lengths[:, None] > 0
-    layout = _Plan(**vars(plan("tiled", (*y.shape[:2], size), ring, forgets=True)), emissions=emissions)
+    layout = _Plan(
+        **vars(plan("tiled", (*y.shape[:2], size), ring, opening.dtype.itemsize, forgets=True)),
+        emissions=emissions,
+    )
     start, shift = ring.opening(jnp.broadcast_to(initial, opening.shape), jnp.where(present, opening, 0))
     mass = ring.sum(start, 1)
     start, log_scale = start / mass, jnp.where(present[:, 0], shift + ring.log(mass)[:, 0], 0)

@@ -107,7 +107,7 @@ def _differentiate(request: Request, problem: Problem, names: tuple, mode: Calla
             moved = problem._replace(**point)
             # Padding is only selected away, which keeps a NaN out of values but not out of cotangents.
             logs = jnp.where(moved.valid[..., None], moved.log_emissions, 0) if plain else moved.log_emissions
-            layout = plan(schedule, logs.shape, ring, plain=plain)
+            layout = plan(schedule, logs.shape, ring, logs.dtype.itemsize, plain=plain)
             result = answer(request.query, moved._replace(log_emissions=logs), layout, ring)
             return {name: x for name in SLOPES.values() if (x := getattr(result, name)) is not None}
 

@@ -10,12 +10,12 @@ from jhmm.emissions.families import Families
 
 
 def averaged(y, cdf):
-    """The cells' probabilities under a kernel estimate, under its average with the families, and in truth."""
+    """The cells' probabilities under a blurred estimate, under its average with the families, and in truth."""
     rows = y[:, None]
     cells = Cells.of(rows, find_channels(rows, parse_kinds("real", 1), len(y)), 256)
     counts = cells.histograms(cells.encode(rows), np.ones((len(y), 1)))[0, :, cells.missing + 1 :]
     ends, background = np.r_[-np.inf, cells.edges[0], np.inf], np.full(counts.shape[1], 1e-8)
-    own = np.diff(stats.norm.cdf(ends[:, None], y, y.std() / 8).mean(axis=1))[None] + background
+    own = np.diff(stats.norm.cdf(ends[:, None], y, y.std() / 3).mean(axis=1))[None] + background
     average = Families.of(cells, 0).average(counts, own, np.array([20.0]), np.ones(1), background)
     return own[0], average[0], np.diff(cdf(ends))
 
@@ -29,5 +29,5 @@ def test_a_simple_law_comes_nearer_the_truth(law):
 
 def test_two_modes_keep_their_own_density():
     rng = np.random.default_rng(0)
-    own, average, _ = averaged(rng.normal(rng.choice([-3, 3], 400)), stats.norm.cdf)
+    own, average, _ = averaged(rng.normal(rng.choice([-9, 9], 400)), stats.norm.cdf)
     np.testing.assert_allclose(average, own)

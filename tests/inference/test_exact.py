@@ -81,7 +81,7 @@ def test_against_enumeration(chain):
 LAYOUTS = {
     "overlapping strips": (70, 40, 4, "dense", (70, 1), None),
     "products": (2, 700, 3, "sparse", (2, 699), None),
-    "forgetting": (2, 2500, 5, "dense", (), None),
+    "forgetting": (2, 2500, 7, "dense", (), None),
     "many states": (3, 60, 35, "dense", (), None),
     "many states and lanes": (32, 12, 35, "dense", (), None),
     "steps worth sharing between cores": (64, 5, 32, "dense", (), None),
@@ -139,7 +139,11 @@ def test_layouts_against_logarithms(layout):
 @pytest.mark.parametrize("chain", ["sticky", "frozen"])
 def test_chains_that_barely_mix_or_never_do(chain):
     for spread in (0.01, 1):
-        check_batch(draw(1, 2, 2500, 5, chain, spread=spread), np.array([2500, 1900]), range(2))
+        check_batch(
+            draw(1, 2, 2500, 5 if chain == "frozen" else 7, chain, spread=spread),
+            np.array([2500, 1900]),
+            range(2),
+        )
 
 
 def test_the_best_path_among_more_states_than_are_written_out():
