@@ -65,7 +65,8 @@ def _is_brief(request: Request, problem: Problem) -> bool:
     plain = problem.lengths is None and problem.keys is None and not problem.varies and not request.schedule
     cheap = size <= FEW_STATES and (request.best or request.dense is not False)
     passes = 1 if request.query in ONE_WAY else 2
-    return plain and cheap and length > 1 and passes * batch * length <= _BRIEF
+    handed_over = jax.config.read("jax_cpu_enable_async_dispatch")
+    return handed_over and plain and cheap and length > 1 and passes * batch * length <= _BRIEF
 
 
 def _stepwise(query: str, problem: Problem, ring: Semiring) -> Answer:

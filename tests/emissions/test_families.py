@@ -10,7 +10,7 @@ from jhmm.emissions.families import Families
 
 
 def averaged(y, cdf):
-    """The cells' probabilities under a blurred estimate, under its average with the families, and in truth."""
+    """The cells' probabilities under a blurred estimate, its average with the families, and the truth."""
     rows = y[:, None]
     cells = Cells.of(rows, find_channels(rows, parse_kinds("real", 1), len(y)), 256)
     counts = cells.histograms(cells.encode(rows), np.ones((len(y), 1)))[0, :, cells.missing + 1 :]
@@ -20,7 +20,7 @@ def averaged(y, cdf):
     return own[0], average[0], np.diff(cdf(ends))
 
 
-@pytest.mark.parametrize("law", [stats.lognorm(0.8), stats.gamma(4), stats.norm(5, 2)])
+@pytest.mark.parametrize("law", [stats.lognorm(0.8), stats.gamma(4), stats.expon()])
 def test_a_simple_law_comes_nearer_the_truth(law):
     own, average, true = averaged(law.rvs(400, random_state=0), law.cdf)
     assert average.sum() == pytest.approx(1, abs=1e-4)
