@@ -87,7 +87,7 @@ def by_spread(search: Search, candidate: Candidate, seed: int) -> Candidate | No
 
     guess = starts.by_steps(rows, cells, stack(layout.coordinates), size, np.random.default_rng(seed))
     start = search.run(model(guess, rows), layout, 0)
-    if start.score < candidate.score - 0.6 * start.serial:
+    if start.evidence + 1.6 * start.serial < candidate.evidence + candidate.serial:
         return None
     whitened = search.on(_like(search, [_innovations(search.runner.data.first.y.rows)]))
     found = whitened.rearrange(whitened.settle(whitened.run(model(guess, whitened.rows), layout, 30)))

@@ -27,6 +27,7 @@ SAMPLE = 49_152  # steps that the search sees
 ROUNDS = ((18, 9), (12, 3), (30, 1))  # of the race: iterations, and how many go on
 TOLERANCE = 0.05
 MOVES = 4  # tried before the search gives up
+CREDIT = 0.3
 WORTHWHILE, CHANCE = 1.0, 5.0  # nats
 
 
@@ -77,8 +78,11 @@ class Candidate:
 
     @property
     def score(self) -> float:
-        """The evidence, with credit for `serial`: else states that imitate an autoregression would win."""
-        return self.evidence + self.serial
+        """The evidence, with some credit for `serial`: else states that imitate an autoregression would win.
+
+        Full credit would reward a state for swallowing two that last.
+        """
+        return self.evidence + CREDIT * self.serial
 
     @property
     def promise(self) -> float:
@@ -136,7 +140,8 @@ class Search:
     ) -> Callable[[], Candidate]:
         """Set `run` going on the device, and give the function that waits for its result."""
         rules = {"table": layout.placed, "monotone": not parameters.emissions.coupled} | rules
-        launched = self.runner.launch(parameters, min(iterations, self.limit), TOLERANCE, **rules)
+        tolerance = max(TOLERANCE, 1e-7 * self.runner.data.steps)  # float32 resolves no smaller gain
+        launched = self.runner.launch(parameters, min(iterations, self.limit), tolerance, **rules)
 
         def wait() -> Candidate:
             run = launched()

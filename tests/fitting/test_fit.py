@@ -212,6 +212,14 @@ def test_autocorrelated_states_that_differ_only_in_spread(correlation):
     assert matched(jhmm.fit(y, 2).model, y, states) > 0.85
 
 
+def test_no_state_swallows_two_that_last():
+    laws = [stats.norm(0, 0.01), stats.norm(0.05, 0.01), stats.norm(0, 1), stats.norm(1000, 5)]
+    states, y = simulate(laws, 0.025 + 0.9 * np.eye(4))
+    for seed in range(4):
+        decoded = np.asarray(jhmm.fit(y, 4, seed=seed).model.viterbi(y).states)
+        assert len({np.bincount(decoded[states == k]).argmax() for k in range(4)}) == 4
+
+
 def test_large_clusters_stay_states_in_autocorrelated_noise():
     rng = np.random.default_rng(0)
     states = (rng.random(LENGTH) < 0.3).astype(int)
