@@ -152,7 +152,8 @@ def test_distinct_levels_stay_states_when_dwell_times_are_not_geometric():
 def test_a_rare_level_keeps_its_state_against_mains_hum(smoothing):
     states, y = simulate([stats.norm(mean, 0.08) for mean in (0, 1)], np.array([[0.997, 0.003], [0.1, 0.9]]))
     y = signal.lfilter([1 - smoothing], [1, -smoothing], y) + 0.2 * np.sin(np.arange(LENGTH) / 20)
-    assert accuracy(jhmm.fit(y, 2).model, y, states) > 0.99
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.99 and "peak" in str(fitted)
 
 
 def test_states_may_share_peaks_when_the_chain_is_markov():
