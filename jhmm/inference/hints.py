@@ -67,12 +67,13 @@ def scan_as_one_kernel(body: Callable, carry: Any, xs: Any, reverse: bool) -> An
         carry, y = step(carry, jax.tree.map(lambda x: x[index], xs))
         return carry, jax.tree.map(partial(lax.dynamic_update_index_in_dim, index=index, axis=0), ys, y)
 
-    def loop(*state: Any) -> tuple:
+    def loop() -> tuple:
+        # Zeros from outside the kernel would be a second array, which it copies.
+        state = carry, jax.tree.map(lambda y: jnp.zeros_like(y, shape=(length, *y.shape)), first)
         return lax.fori_loop(0, length, lambda turn, now: as_one_kernel(partial(advance, turn), *now), state)
 
     first = step(carry, jax.tree.map(lambda x: x[0], xs))[1]  # only its type is used
-    ys = jax.tree.map(lambda y: jnp.zeros_like(y, shape=(length, *y.shape)), first)
-    return as_one_kernel(partial(loop, carry, ys))
+    return as_one_kernel(loop)
 
 
 def _call(function: Callable, inputs: Any, *state: Any, **tags: str) -> Any:
