@@ -69,19 +69,19 @@ def join(cells: Cells, singles: list[Shapes], factor: np.ndarray | None) -> Shap
     )
 
 
-def copula_factor(
-    cells: Cells, codes: np.ndarray, weights: np.ndarray, histograms: np.ndarray
-) -> np.ndarray | None:
-    """Each state's copula from the weighted ranks of `codes (N, D)`."""
+def couple(cells: Cells, singles: list[Shapes], codes: np.ndarray, weights: np.ndarray) -> Shapes:
+    """`join`, with each state's copula from the ranks of `codes (N, D)` under its `weights (N, K)`."""
     if not (coupled := np.array(cells.channels.coupled)).size:
-        return None
-    counts = histograms[coupled] * (np.arange(histograms.shape[-1]) > cells.missing)
+        return join(cells, singles, None)
+    counts = cells.histograms(codes[:, coupled], weights)
+    counts[..., : cells.missing + 1] = 0
     table = scipy.special.ndtri(
         (counts.cumsum(axis=-1) - counts / 2 + 0.5) / (counts.sum(axis=-1, keepdims=True) + 1)
     )
     table[..., : cells.missing + 1] = 0
     scores = (table[np.arange(len(coupled)), k, codes[:, coupled]] for k in range(weights.shape[1]))
-    return correlate(np.stack([z.T @ (z * w[:, None]) for z, w in zip(scores, weights.T, strict=True)]))
+    products = np.stack([z.T @ (z * w[:, None]) for z, w in zip(scores, weights.T, strict=True)])
+    return join(cells, singles, correlate(products))
 
 
 def from_weights(points: Any, weights: Any, *, channels: Any = "real") -> Learned:
@@ -98,15 +98,13 @@ def from_weights(points: Any, weights: Any, *, channels: Any = "real") -> Learne
     codes = cells.encode(points)
     counts = cells.histograms(codes, weights)
     best = [rank_coordinates(cells, d, Histograms(counts, counts), 6, 1)[0] for d in range(len(kinds))]
-    shapes = join(cells, [entry[1] for entry in best], copula_factor(cells, codes, weights, counts))
+    shapes = couple(cells, [entry[1] for entry in best], codes, weights)
     return Learned(found, stack([entry[0] for entry in best]), shapes)
 
 
 def translate(shapes: Shapes, table: Table, like: Shapes, other: Table) -> Shapes:
     """The densities of `shapes` under `table`, as nearly as the smoothness of `like` allows under `other`."""
-    counts = like.sizes[:, None] * table.cell_probs(shapes.node_probs)
-    histograms = np.concatenate([np.zeros(shapes.logits.shape), counts], axis=-1)
-    fitted = _improve(like, other, histograms)
+    fitted = _drawn_through(like, other, table.cell_probs(shapes.node_probs))
     return dataclasses.replace(fitted, logits=shapes.logits, factor=shapes.factor)
 
 
@@ -116,11 +114,8 @@ def imitate(shapes: Shapes, table: Table, probs: np.ndarray, chosen: np.ndarray)
     Their smoothness stays, unless it would add more than `STRAIN` to the penalty.
     """
     loose = dataclasses.replace(shapes, precision=np.minimum(shapes.precision, FLEXIBLE**-2))
-    histograms = np.concatenate([np.zeros(shapes.logits.shape), 10 * shapes.sizes[:, None] * probs], axis=-1)
-    coefficients = np.where(
-        chosen[..., None], _improve(loose, table, histograms).coefficients, shapes.coefficients
-    )
-    drawn = dataclasses.replace(shapes, coefficients=coefficients)
+    close = _drawn_through(loose, table, 10 * probs).coefficients  # as closely as with ten times the data
+    drawn = dataclasses.replace(shapes, coefficients=np.where(chosen[..., None], close, shapes.coefficients))
     excess = np.maximum(1, drawn.roughness() / (shapes.roughness() + STRAIN))
     return dataclasses.replace(drawn, precision=shapes.precision / excess[..., None])
 
@@ -205,6 +200,12 @@ def _improve(shapes: Shapes, table: Table, histograms: np.ndarray) -> Shapes:
         if (counts.sum(axis=-1) * ((np.sqrt(probs) - np.sqrt(previous)) ** 2).sum(axis=-1)).max() < 0.1:
             break
     return shapes
+
+
+def _drawn_through(shapes: Shapes, table: Table, probs: np.ndarray) -> Shapes:
+    """The splines that fit each state's own number of steps, spread over the cells by `probs (D, K, C)`."""
+    counts = shapes.sizes[:, None] * probs
+    return _improve(shapes, table, np.concatenate([np.zeros(shapes.logits.shape), counts], axis=-1))
 
 
 def _gaussian_fit(ends: np.ndarray, counts: np.ndarray, nodes: int) -> float:

@@ -20,13 +20,10 @@ LAGS, SIGNIFICANT = 16, 3.0  # of the test for order that the states leave; stan
 
 def suspect(search: Search, candidate: Candidate) -> bool:
     """Whether a state is hard to predict, while the values have an order that the chain does not explain."""
-    kinds, sums = search.cells.channels.kinds, candidate.run.statistics
-    if len(candidate.shares) == 1 or len(kinds) == 1 or set(kinds) == {"gaussian"}:
-        return False
-    randomness = _randomness(sums.moves + 1e-6)
+    randomness = _randomness(candidate.run.statistics.moves + 1e-6)
     if randomness.max() < SUSPECT:
         return False
-    if memory(search, candidate) < FAINT * search.runner.data.steps:
+    if forgetful(search, candidate):
         return True
     events = (randomness < RANDOM) & _distinct(search, candidate) & ~_common(candidate)
     if events.any() and (events | _common(candidate))[randomness >= SUSPECT].all():  # brief, but not random
@@ -34,9 +31,8 @@ def suspect(search: Search, candidate: Candidate) -> bool:
     return _leftover(search, candidate) > SIGNIFICANT
 
 
-def clustered(search: Search, candidate: Candidate) -> bool:
-    """Whether several states are clusters of their own, and too common to be outliers."""
-    return (_distinct(search, candidate) & _common(candidate)).sum() > 1
+def forgetful(search: Search, candidate: Candidate) -> bool:
+    return memory(search, candidate) < FAINT * search.runner.data.steps
 
 
 def memory(search: Search, candidate: Candidate) -> float:

@@ -22,6 +22,11 @@ from jhmm.fitting.search import Layout, Search
 from jhmm.model import HMM
 from jhmm.observations import shift
 
+SINGULAR = (
+    "EM took the place of gradients. One channel nearly follows from the others, so the joint optimum "
+    "would distort the marginals. Leave that channel out to use gradients."
+)
+
 
 def refine(
     model: HMM,
@@ -67,7 +72,8 @@ def refine(
     with runner.bar:
         if layout is not None and adapt:
             runner, parameters, layout = _adapt(Search(runner, layout.cells, 60), parameters, layout)
-        table, by_em = layout and layout.placed, by_em or _singular(parameters)
+        notes = (SINGULAR,) if not by_em and _singular(parameters) else ()
+        table, by_em = layout and layout.placed, by_em or bool(notes)
         if by_em:
             run = runner.run(parameters, max_iterations, tolerance, table=table)
             _check_possible(run)
@@ -101,9 +107,9 @@ def refine(
             emissions = run.parameters.emissions
         kept = {part: getattr(model, part) for part in rules.frozen}
         run = run._replace(parameters=run.parameters._replace(**kept))
-        return assembly.conclude(
-            runner, run, sums, kept.get("emissions", emissions), freedom, model.names, steps
-        )
+        emissions = kept.get("emissions", emissions)
+        result = assembly.conclude(runner, run, sums, emissions, freedom, model.names, steps)
+    return dataclasses.replace(result, notes=notes)
 
 
 def prepare(

@@ -1,7 +1,8 @@
-"""Models that the search's best must give way to, though they are less likely: see `peaks` and `mixtures`."""
+"""Less likely models that the search's best gives way to. `peaks`, `mixtures` and `swings` say why."""
 
 import dataclasses
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import scipy
@@ -9,14 +10,17 @@ import scipy
 from jhmm.emissions import estimation
 from jhmm.emissions.coordinate import stack
 from jhmm.emissions.smoothness import SIMPLE
-from jhmm.fitting import mixtures, peaks, starts
+from jhmm.fitting import mixtures, peaks, starts, swings
 from jhmm.fitting.data import Data, Part
 from jhmm.fitting.objective import Parameters
-from jhmm.fitting.search import SAMPLE, Candidate, Layout, Search
+from jhmm.fitting.search import ROUNDS, SAMPLE, Candidate, Layout, Search
 from jhmm.observations import Observations
 
 MARGIN, SLACK = 1.1, 15.0  # a rival's memory must be longer by this factor, and then by so many nats
+SLIGHT = 0.1  # a share of the smooth channels' memory that is too small to give them up for
+RELATED = 0.35  # the correlation from which two sets of states may be the same regimes
 LONGER = 2.5  # times as long as a swing must a state of spread last
+UNREFINED = 1.6  # times its serial gain, which a mere guess at states of spread is credited with
 
 
 def by_peaks(search: Search, candidate: Candidate) -> Candidate | None:
@@ -31,7 +35,7 @@ def by_peaks(search: Search, candidate: Candidate) -> Candidate | None:
     if shares is None:
         return None
     y = search.runner.data.first.y
-    codes = cells.encode(search.rows)[:, 0] - first
+    codes = search.codes[:, 0] - first
     codes = np.r_[np.insert(codes, y.lengths.cumsum(), -1), -1]  # no triple spans two sequences
     triples = np.lib.stride_tricks.sliding_window_view(codes, 3)
     triples = triples[triples.min(axis=1) >= 0]
@@ -63,14 +67,47 @@ def by_single_channels(search: Search, mixture: Candidate, seed: int) -> Candida
     found = thinned.rearrange(thinned.settle(thinned.race(entrants)))
     own = thinned.run(_uncoupled(mixture.run.parameters), mixture.layout, 0)
     longer = mixtures.memory(thinned, found) - MARGIN * max(mixtures.memory(thinned, own), 0)
-    # Clusters stay states if the order that they leave is mostly that of an autoregression.
-    explained = mixtures.clustered(search, mixture) and longer < len(copies) * mixture.serial / 2
-    if explained or min(longer, found.score - own.score) < SLACK:
+    if min(longer, found.score - own.score) < SLACK:
         return None
-    parameters, weights, codes = found.run.parameters, search.smooth(found), cells.encode(search.rows)
-    factor = estimation.copula_factor(cells, codes, weights, cells.histograms(codes, weights))
-    shapes = estimation.join(cells, [parameters.emissions], factor)
-    return search.run(parameters._replace(emissions=shapes), found.layout, 0)
+    parameters = found.run.parameters
+    shapes = estimation.couple(cells, [parameters.emissions], search.codes, search.smooth(found))
+    rival = search.run(parameters._replace(emissions=shapes), found.layout, 0)
+    # The mixture stays if the rival only follows its noise, which an autoregression does better.
+    kept, left = mixtures.memory(search, rival), swings.gain(search, rival)
+    explained = mixtures.memory(search, mixture) + swings.gain(search, mixture) > MARGIN * (kept + left)
+    return None if explained and left > swings.KEPT * kept else rival
+
+
+def by_merit(search: Search, candidate: Candidate, seed: int) -> Candidate | None:
+    """States that add to an autoregression, if those of `candidate` only cut smooth noise into levels."""
+    if not swings.suspect(search, candidate):
+        return None
+    merit, memory = functools.partial(swings.merit, search), mixtures.memory(search, candidate)
+    bar = merit(candidate) + swings.KEPT * memory
+    field = [*_dropped(search, candidate, seed), *_in_rough_channels(search, candidate, seed, memory)]
+    return max((entrant for entrant in field if merit(entrant) > bar), key=merit, default=None)
+
+
+def _dropped(search: Search, candidate: Candidate, seed: int) -> Iterator[Candidate]:
+    """The start of most merit after the race's first round, and the optimum that it leads to."""
+    entrants = search.starts(len(candidate.shares), seed, spectral=False)
+    field = (search.run(*entrant, ROUNDS[0][0]) for entrant in entrants)
+    early = max(field, key=functools.partial(swings.merit, search))
+    if swings.surplus(search, early) > SLACK:
+        yield from (early, search.reshape(search.settle(early)))
+
+
+def _in_rough_channels(search: Search, candidate: Candidate, seed: int, memory: float) -> Iterator[Candidate]:
+    """The fit to a copy whose smoothest channels are shuffled, if its states are real and new."""
+    rows, size = search.runner.data.first.y.rows, len(candidate.shares)
+    if not (smooth := swings.smoothest(search, candidate)).any():
+        return
+    copy = search.on(_like(search, [np.where(smooth, np.random.default_rng(seed).permutation(rows), rows)]))
+    found = copy.best(size, seed, spectral=False)
+    if mixtures.memory(copy, found) > SLIGHT * memory + SLACK and not swings.suspect(copy, found):
+        new, old = (scipy.stats.zscore(x) for x in (copy.smooth(found), search.smooth(candidate)))
+        if (new.T @ old).max() < RELATED * len(rows):
+            yield search.run(found.run.parameters, found.layout, 0)
 
 
 def by_spread(search: Search, candidate: Candidate, seed: int) -> Candidate | None:
@@ -78,34 +115,19 @@ def by_spread(search: Search, candidate: Candidate, seed: int) -> Candidate | No
 
     They are found in the innovations, which have no swings. EM on the values themselves would undo them.
     """
-    cells, layout, size, rows = search.cells, candidate.layout, len(candidate.shares), search.rows
-    if size == 1 or not candidate.serial or candidate.switching > 0.5 - 0.5 / size:
+    layout, size, rng = candidate.layout, len(candidate.shares), np.random.default_rng(seed)
+    if not candidate.serial or candidate.switching > 0.5 - 0.5 / size:
         return None
-
-    def model(guess: starts.Guess, rows: np.ndarray) -> Parameters:
-        return starts.parameters(guess, cells, layout.table, cells.encode(rows))
-
-    guess = starts.by_steps(rows, cells, stack(layout.coordinates), size, np.random.default_rng(seed))
-    start = search.run(model(guess, rows), layout, 0)
-    if start.evidence + 1.6 * start.serial < candidate.evidence + candidate.serial:
+    guess = starts.by_steps(search.rows, search.cells, stack(layout.coordinates), size, rng)
+    start = search.run(search.imply(guess, layout), layout, 0)
+    if start.evidence + UNREFINED * start.serial < candidate.evidence + candidate.serial:
         return None
-    whitened = search.on(_like(search, [_innovations(search.runner.data.first.y.rows)]))
-    found = whitened.rearrange(whitened.settle(whitened.run(model(guess, whitened.rows), layout, 30)))
+    whitened = search.on(_like(search, [swings.innovations(search.runner.data.first.y.rows)]))
+    found = whitened.rearrange(whitened.settle(whitened.run(whitened.imply(guess, layout), layout, 30)))
     if LONGER * found.switching > candidate.switching or mixtures.memory(whitened, found) < 2 * SLACK:
         return None
     guess = starts.Guess(whitened.smooth(found), found.run.parameters.transition, simple=False)
-    return search.run(model(guess, rows), layout, 0)
-
-
-def _innovations(rows: np.ndarray) -> np.ndarray:
-    """Each channel's own values, in the order of its residuals from an autoregression on normal scores."""
-    innovations = rows.copy()
-    for column in innovations.T:
-        values = column[seen := ~np.isnan(column)]
-        z = scipy.special.ndtri(scipy.stats.rankdata(values) / (len(values) + 1))
-        residuals = z - np.roll(z, 1) * (z[1:] @ z[:-1]) / (z @ z + 1e-12)
-        column[seen] = np.sort(values)[np.argsort(np.argsort(residuals))]
-    return innovations
+    return search.run(search.imply(guess, layout), layout, 0)
 
 
 def _like(search: Search, copies: Iterable[np.ndarray]) -> Data:

@@ -28,10 +28,19 @@ SPREAD = (
     "A likelier model was passed over. Successive values are correlated, and its states only follow their "
     "swings. The states were found in the innovations."
 )
+SMOOTH = (
+    "A likelier model was passed over. Its states only cut a drift or a smooth channel into levels, which an "
+    "autoregression explains as well. The states were found in what moves faster."
+)
 LASTING = (
     "A likelier model was passed over. It spends a state on dependence between the channels, such as "
     "outliers in several at once, and learns less from the order of the steps. The states were fitted to "
     "one channel a step."
+)
+RIVALS = (  # in order, each with its note and the fewest channels that it needs
+    (rivals.by_merit, SMOOTH, 2),
+    (rivals.by_single_channels, LASTING, 2),
+    (rivals.by_spread, SPREAD, 1),
 )
 
 
@@ -136,14 +145,10 @@ def _search(
         if abs(climbed.shares - start.shares).max() > peaks.STRADDLING:  # even Gaussians leave their peaks
             return whole, [], Choice(start, PEAKS, ("emissions",))
         return whole, [], Choice(climbed, PEAKS)
-    if not labelled and (lasting := rivals.by_single_channels(sampled, candidate, seed)):
-        return whole, [], Choice(lasting, LASTING, ("emissions", "transition"))
-    if (
-        not labelled
-        and not _is_gaussian(whole.cells)
-        and (spread := rivals.by_spread(sampled, candidate, seed))
-    ):
-        return whole, [], Choice(spread, SPREAD, ("emissions", "transition"))
+    if size > 1 and not labelled and not _is_gaussian(whole.cells):
+        for check, note, channels in RIVALS:
+            if sampled.rows.shape[1] >= channels and (rival := check(sampled, candidate, seed)):
+                return whole, [], Choice(rival, note, ("emissions", "transition"))
     price = assembly.fewest_parameters(candidate.run.parameters.emissions) * np.log(steps) / 2
     spare = [] if labelled else sampled.spare(candidate, price)
     if sampled is not whole:

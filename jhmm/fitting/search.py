@@ -27,7 +27,7 @@ SAMPLE = 49_152  # steps that the search sees
 ROUNDS = ((18, 9), (12, 3), (30, 1))  # of the race: iterations, and how many go on
 TOLERANCE = 0.05
 MOVES = 4  # tried before the search gives up
-CREDIT = 0.3
+CREDIT = 0.3  # the share of what an autoregression would add that counts in a score
 WORTHWHILE, CHANCE = 1.0, 5.0  # nats
 
 
@@ -127,10 +127,17 @@ class Search:
     limit: int  # on the iterations of any one run
     simple: bool = False  # whether every shape stays Gaussian
 
-    @property
+    @functools.cached_property
     def rows(self) -> np.ndarray:
         """The steps `(N, D)` as the cells take them, with the origin removed."""
         return shift(self.runner.data.first.y.rows, self.runner.origin, np.float64)
+
+    @functools.cached_property
+    def codes(self) -> np.ndarray:
+        return self.cells.encode(self.rows)
+
+    def imply(self, guess: starts.Guess, layout: Layout) -> Parameters:
+        return starts.parameters(guess, self.cells, layout.table, self.codes)
 
     def run(self, parameters: Parameters, layout: Layout, iterations: int, **rules: Any) -> Candidate:
         return self.launch(parameters, layout, iterations, **rules)()
@@ -186,8 +193,7 @@ class Search:
 
     def starts(self, size: int, seed: int, spectral: bool) -> Iterable[tuple[Parameters, Layout]]:
         cells, part, rows = self.cells, self.runner.data.first, self.rows
-        codes = cells.encode(rows)
-        pooled = cells.histograms(codes, np.ones((len(rows), 1)))
+        pooled = cells.histograms(self.codes, np.ones((len(rows), 1)))
         sums = Histograms(pooled, pooled)
         layout = Layout.of(
             cells, [estimation.sift(cells, d, sums, 4, 1)[0].coordinate for d in range(len(pooled))]
@@ -207,7 +213,7 @@ class Search:
             complete = len(np.unique(known[known >= 0])) == size
             guesses = [starts.obey(guess, known) for guess in guesses] if known.min() < 0 else []
             guesses = [*guesses, starts.supervised(known, size)] if complete or not guesses else guesses
-        return ((starts.parameters(guess, cells, layout.table, codes), layout) for guess in guesses)
+        return ((self.imply(guess, layout), layout) for guess in guesses)
 
     def race(self, entrants: Iterable[tuple[Parameters, Layout]]) -> Candidate:
         """Run all for a little while, and fewer and fewer for longer. Of those that meet, one goes on.

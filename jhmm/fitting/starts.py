@@ -74,8 +74,8 @@ def parameters(guess: Guess, cells: Cells, table: Table, codes: np.ndarray) -> P
     """The model that fits `guess` of the steps with these `codes (N, D)`."""
     histograms, size = cells.histograms(codes, guess.weights), len(guess.transition)
     shapes = estimation.fit_shapes(cells, table, histograms, SIMPLE if guess.simple else FLEXIBLE)
-    factor = estimation.copula_factor(cells, codes, guess.weights, histograms)
-    return Parameters(np.full(size, 1 / size), guess.transition, estimation.join(cells, [shapes], factor))
+    shapes = estimation.couple(cells, [shapes], codes, guess.weights)
+    return Parameters(np.full(size, 1 / size), guess.transition, shapes)
 
 
 def obey(guess: Guess, known: np.ndarray) -> Guess:

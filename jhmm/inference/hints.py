@@ -24,7 +24,8 @@ def jit(function: Callable, *, values: Callable[..., int] | None = None, **optio
     If `values(*arguments)` counts little data, it also takes the quicker of XLA's code generators.
     """
     nested = jax.jit(function, **options)
-    wide, hasty = (jax.jit(function, **options, compiler_options=x) for x in (_WIDE, _WIDE | _HASTY))
+    wide = jax.jit(function, **options, compiler_options=_WIDE)
+    hasty = jax.jit(function, **options, compiler_options=_WIDE | _HASTY) if _HASTY else wide
 
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:

@@ -22,6 +22,12 @@ def matched(model, y, states):
     return 0.5 + abs(accuracy(model, y, states) - 0.5)
 
 
+def autoregression(correlation, rng, channels=1):
+    """Noise of unit variance, `(LENGTH, channels)`."""
+    shocks = rng.normal(0, np.sqrt(1 - correlation**2), (LENGTH, channels))
+    return signal.lfilter([1], [1, -correlation], shocks, axis=0)
+
+
 @pytest.fixture(scope="module")
 def fit():
     return jhmm.fit(Y, 2)
@@ -202,7 +208,9 @@ def test_a_copy_of_a_channel_does_not_mislead_refine():
     y = np.c_[y, 1.8 * y + 32 + np.random.default_rng(0).normal(0, 0.01, LENGTH)]
     model = jhmm.fit(y, 2).model
     for method in ("em", "gradient"):
-        assert accuracy(jhmm.refine(model, y, method=method).model, y, states) > 0.9
+        refined = jhmm.refine(model, y, method=method)
+        assert accuracy(refined.model, y, states) > 0.9
+        assert ("EM took the place of gradients" in str(refined)) == (method == "gradient")
 
 
 @pytest.mark.parametrize("correlation", [0.7, -0.5])
@@ -224,8 +232,35 @@ def test_no_state_swallows_two_that_last():
 def test_large_clusters_stay_states_in_autocorrelated_noise():
     rng = np.random.default_rng(0)
     states = (rng.random(LENGTH) < 0.3).astype(int)
-    y = signal.lfilter([0.8], [1, -0.6], rng.normal(size=(LENGTH, 2)), axis=0) + 4 * states[:, None]
+    y = autoregression(0.6, rng, 2) + 4 * states[:, None]
     assert accuracy(jhmm.fit(y, 2).model, y, states) > 0.98
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_brief_states_outlast_a_drift_in_every_channel(seed):
+    rng = np.random.default_rng(seed)
+    states = chain(np.array([[0.6, 0.4], [0.4, 0.6]]), LENGTH, rng)
+    y = rng.normal(3 * states[:, None], 1, (LENGTH, 2)) + 0.7 * autoregression(0.995, rng, 2)
+    assert accuracy(jhmm.fit(y, 2).model, y, states) > 0.9
+
+
+@pytest.mark.parametrize("missing", [0, 0.1])
+def test_a_smooth_channel_takes_no_state(missing):
+    states, y = simulate()
+    rng = np.random.default_rng(0)
+    y = np.where(rng.random((LENGTH, 2)) < missing, np.nan, np.c_[y, autoregression(0.97, rng)])
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.9 and "smooth channel" in str(fitted)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_filtered_regimes_stay_states_beside_a_rough_channel(shift):
+    rng = np.random.default_rng(0)
+    states = chain(np.array([[0.99, 0.01], [0.01, 0.99]]), LENGTH, rng)
+    rough = rng.normal(shift * states, np.exp(0.3 * autoregression(0.9, rng)[:, 0]))
+    y = np.c_[signal.lfilter([0.1], [1, -0.9], rng.normal(states, 0.7)), rough]
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.9 and not fitted.notes
 
 
 def test_a_true_state_may_come_at_random():
