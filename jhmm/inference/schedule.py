@@ -73,8 +73,7 @@ def _tiled(
     if batch < 8 or (batch < 32 and steps >= 4096):  # too few sequences to fill the lanes
         chunks = min(lanes, 64 if steps >= 16384 else 32 if steps >= 4096 else 16)
         long = steps >= 2048 or (states > 4 and steps >= 512 and batch * steps * states >= 8192)
-        # Products of few states cost little more, and a sticky chain would not forget within short chunks.
-        if forgets and long and states > (6 if steps < 1 << 14 else 4 if steps < 1 << 17 else 2):
+        if forgets and long and states > _multiplied(steps, ring, one_way):
             chunks = min(chunks, 8) if steps < 2048 else chunks
             chunked = tile(1, chunks, shortest=min(max(share // (chunks * states), 256), 1024))
             return replace(chunked, warm_up=max(chunked.steps // 8, 32))
@@ -88,6 +87,13 @@ def _tiled(
     widths = [n for n in (128, 64, 32, 16, 8) if n <= min(lanes, batch)]  # others waste vector lanes
     widths += [batch] if not widths or (states > UNROLLED and batch < lanes) else []
     return tile(min(widths, key=cost), 1)
+
+
+def _multiplied(steps: int, ring: Semiring, one_way: bool) -> int:
+    """Up to how many states products cost little more than forgetting, which a sticky chain is slow at."""
+    if steps >= 1 << 14:
+        return 4 if steps < 1 << 17 else 2
+    return 8 if isinstance(ring, Scaled) and not one_way else 6
 
 
 def _lanes(states: int, ring: Semiring) -> tuple[int, int]:

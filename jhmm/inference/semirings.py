@@ -63,7 +63,7 @@ def smallest_scaled(dtype: DTypeLike) -> float:
 
 
 def is_dense(probabilities: Array) -> Array:
-    return (probabilities >= smallest_scaled(probabilities.dtype)).all()
+    return probabilities.min() >= smallest_scaled(probabilities.dtype)
 
 
 class Semiring(ABC):
