@@ -41,7 +41,7 @@ def by_peaks(search: Search, candidate: Candidate) -> Candidate | None:
     triples = triples[triples.min(axis=1) >= 0]
     if not peaks.imitates_memory(shares, counts, transition, triples):
         return None
-    layout, moves = Layout.of(cells, [line]), shares[:, triples[:, 0]] @ shares[:, triples[:, 1]].T + 0.1
+    layout, moves = Layout.straight(cells), shares[:, triples[:, 0]] @ shares[:, triples[:, 1]].T + 0.1
     histograms = histograms.sum(axis=1, keepdims=True) * np.pad(shares, [(0, 0), (first, 0)])
     start = Parameters(
         moves.sum(axis=0), moves, estimation.fit_shapes(cells, layout.table, histograms, SIMPLE)
@@ -84,13 +84,21 @@ def by_merit(search: Search, candidate: Candidate, seed: int) -> Candidate | Non
         return None
     merit, memory = functools.partial(swings.merit, search), mixtures.memory(search, candidate)
     bar = merit(candidate) + swings.KEPT * memory
-    field = [*_dropped(search, candidate, seed), *_in_rough_channels(search, candidate, seed, memory)]
+    field = [
+        *_in_straight_coordinates(search, candidate, seed),
+        *_in_rough_channels(search, candidate, seed, memory),
+    ]
     return max((entrant for entrant in field if merit(entrant) > bar), key=merit, default=None)
 
 
-def _dropped(search: Search, candidate: Candidate, seed: int) -> Iterator[Candidate]:
-    """The start of most merit after the race's first round, and the optimum that it leads to."""
-    entrants = search.starts(len(candidate.shares), seed, spectral=False)
+def _in_straight_coordinates(search: Search, candidate: Candidate, seed: int) -> Iterator[Candidate]:
+    """The start of most merit after a round in straight coordinates, which cannot hide a rare cluster.
+
+    It comes with the optimum that it leads to.
+    """
+    entrants = search.starts(
+        len(candidate.shares), seed, spectral=False, layout=Layout.straight(search.cells)
+    )
     field = (search.run(*entrant, ROUNDS[0][0]) for entrant in entrants)
     early = max(field, key=functools.partial(swings.merit, search))
     if swings.surplus(search, early) > SLACK:

@@ -44,6 +44,11 @@ class Layout(NamedTuple):
         table = cells.table(dict(enumerate(coordinates)))
         return cls(cells, coordinates, table, jax.device_put(table) if jax.process_count() == 1 else table)
 
+    @classmethod
+    def straight(cls, cells: Cells) -> "Layout":
+        """In which a simple shape is a Gaussian in the values themselves."""
+        return cls.of(cells, [cells.candidates(d)[0] for d in range(len(cells.edges))])
+
     def assess(self, shapes: Shapes, histograms: Histograms, simple: bool = False) -> Assessment:
         tolls = np.array([estimation.toll(self.cells, *pair) for pair in enumerate(self.coordinates)])
         return smoothness.assess(shapes, self.table, histograms, tolls + (np.inf if simple else 0))
@@ -191,13 +196,11 @@ class Search:
         moved = self.rearrange(candidate)
         return candidate if moved is candidate else self.reshape(moved)
 
-    def starts(self, size: int, seed: int, spectral: bool) -> Iterable[tuple[Parameters, Layout]]:
+    def starts(
+        self, size: int, seed: int, spectral: bool, layout: Layout | None = None
+    ) -> Iterable[tuple[Parameters, Layout]]:
         cells, part, rows = self.cells, self.runner.data.first, self.rows
-        pooled = cells.histograms(self.codes, np.ones((len(rows), 1)))
-        sums = Histograms(pooled, pooled)
-        layout = Layout.of(
-            cells, [estimation.sift(cells, d, sums, 4, 1)[0].coordinate for d in range(len(pooled))]
-        )
+        layout = layout or self._pooled_layout()
         guesses: Iterable[starts.Guess] = starts.guesses(
             rows,
             part.y.lengths,
@@ -292,6 +295,14 @@ class Search:
         parameters = candidate.run.parameters
         shapes = smoothness.temper(parameters.emissions, candidate.run.statistics.emissions)
         return self.run(parameters._replace(emissions=shapes), candidate.layout, 30)
+
+    def _pooled_layout(self) -> Layout:
+        """The coordinates that suit all steps as one state."""
+        pooled = self.cells.histograms(self.codes, np.ones((len(self.codes), 1)))
+        trials = (
+            estimation.sift(self.cells, d, Histograms(pooled, pooled), 4, 1) for d in range(len(pooled))
+        )
+        return Layout.of(self.cells, [best.coordinate for best, *_ in trials])
 
     def _moves(self, candidate: Candidate) -> Moves:
         ends = np.stack([self.cells.positions(d, c) for d, c in enumerate(candidate.layout.coordinates)])
