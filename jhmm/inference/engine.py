@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jhmm.inference import hints
 from jhmm.inference.batching import batched, sharded, varying_alike
 from jhmm.inference.extended import Extended
-from jhmm.inference.passes import FEW_STATES, ONE_WAY, Answer, Request, answer
+from jhmm.inference.passes import FEW_STATES, ONE_WAY, PAIRED, Answer, Request, answer
 from jhmm.inference.plans import Plan
 from jhmm.inference.platforms import lazily
 from jhmm.inference.schedule import on_platform, plan
@@ -63,7 +63,8 @@ def _is_brief(request: Request, problem: Problem) -> bool:
     """Whether a batch is done sooner a step at a time on the calling thread than in lanes on another."""
     batch, length, size = problem.log_emissions.shape
     plain = problem.lengths is None and problem.keys is None and not problem.varies and not request.schedule
-    cheap = size <= FEW_STATES and (request.best or request.dense is not False)
+    most = FEW_STATES // 2 if request.query in PAIRED else FEW_STATES  # within the count in `stepwise`
+    cheap = size <= most and (request.best or request.dense is not False)
     passes = 1 if request.query in ONE_WAY else 2
     handed_over = jax.config.read("jax_cpu_enable_async_dispatch")
     return handed_over and plain and cheap and length > 1 and passes * batch * length <= _BRIEF
@@ -93,7 +94,7 @@ def _in_tiles(query: str, problem: Problem, ring: Semiring, schedule: str, dense
 def _is_tiny(query: str, problem: Problem) -> bool:
     """Whether all the work on a batch keeps within the limits of `hints.as_one_kernel`."""
     batch, length, size = problem.log_emissions.shape
-    multiplies = size > FEW_STATES and query in ("counts", "gradient")
+    multiplies = size > FEW_STATES and query in PAIRED
     return batch * max(length, size) * max(size, 8) <= 1 << 14 and not (multiplies or problem.varies)
 
 

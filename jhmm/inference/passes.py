@@ -17,6 +17,7 @@ from jhmm.inference.stepwise import Looped
 from jhmm.inference.tiles import Problem, Strip, loop
 
 ONE_WAY = ("likelihood", "filter", "messages")
+PAIRED = ("counts", "gradient")
 FEW_STATES = 8  # up to which pairs of states are summed step by step, and not as one product
 
 
@@ -54,7 +55,7 @@ def answer(query: str, problem: Problem, plan: Plan, ring: Semiring) -> Answer:
         found |= {"steps": blank(length, dtype=jnp.int32), "last": blank(dtype=jnp.int32)}
     elif query != "likelihood":
         found |= {"steps": blank(length, size), "last": blank(size)}
-    if query in ("counts", "gradient"):
+    if query in PAIRED:
         found |= {"pairs": blank(problem.transition.shape[1], size, size)}
     if query == "gradient":
         found |= {"future": jax.tree.map(lambda x: blank(size), start)}
