@@ -65,7 +65,7 @@ def _is_brief(request: Request, problem: Problem) -> bool:
     plain = problem.lengths is None and problem.keys is None and not problem.varies and not request.schedule
     most = FEW_STATES // 2 if request.query in PAIRED else FEW_STATES  # within the count in `stepwise`
     cheap = size <= most and (request.best or request.dense is not False)
-    passes = 1 if request.query in ONE_WAY else 2
+    passes = 1 if request.query in ONE_WAY or request.best else 2  # to follow a path back costs little
     handed_over = jax.config.read("jax_cpu_enable_async_dispatch")
     return handed_over and plain and cheap and length > 1 and passes * batch * length <= _BRIEF
 
