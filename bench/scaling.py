@@ -30,7 +30,7 @@ def peak_bytes(call):
     Path("/proc/self/clear_refs").write_text("5")
     before = read("VmRSS")
     call()
-    return read("VmHWM") - before
+    return max(read("VmHWM") - before, 0)
 
 
 def cases(rng):
@@ -55,7 +55,9 @@ def cases(rng):
 
 
 def growth(figures):
-    return f"{max((b / a for a, b in itertools.pairwise(figures)), default=np.nan):.1f}x"
+    return (
+        f"{max(b / a for a, b in itertools.pairwise(figures)):.1f}x" if figures[1:] else "too small to tell"
+    )
 
 
 def main():
