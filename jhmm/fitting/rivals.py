@@ -72,10 +72,15 @@ def by_single_channels(search: Search, mixture: Candidate, seed: int) -> Candida
     parameters = found.run.parameters
     shapes = estimation.couple(cells, [parameters.emissions], search.codes, search.smooth(found))
     rival = search.run(parameters._replace(emissions=shapes), found.layout, 0)
-    # The mixture stays if the rival only follows its noise, which an autoregression does better.
-    kept, left = mixtures.memory(search, rival), swings.gain(search, rival)
-    explained = mixtures.memory(search, mixture) + swings.gain(search, mixture) > MARGIN * (kept + left)
-    return None if explained and left > swings.KEPT * kept else rival
+    return rival if _outlasts(search, rival, mixture) else None
+
+
+def _outlasts(search: Search, rival: Candidate, mixture: Candidate) -> bool:
+    """Whether the rival has more memory on the whole steps too, and not just by following smooth noise."""
+    new, old = (mixtures.memory(search, candidate) for candidate in (rival, mixture))
+    left = swings.gain(search, rival)
+    explained = left > swings.KEPT * new and old + swings.gain(search, mixture) > MARGIN * (new + left)
+    return new > old and not explained
 
 
 def by_merit(search: Search, candidate: Candidate, seed: int) -> Candidate | None:
