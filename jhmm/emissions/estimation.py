@@ -69,12 +69,13 @@ def join(cells: Cells, singles: list[Shapes], factor: np.ndarray | None) -> Shap
     )
 
 
-def couple(cells: Cells, singles: list[Shapes], codes: np.ndarray, weights: np.ndarray) -> Shapes:
+def couple(
+    cells: Cells, singles: list[Shapes], codes: np.ndarray, weights: np.ndarray, histograms: np.ndarray
+) -> Shapes:
     """`join`, with each state's copula from the ranks of `codes (N, D)` under its `weights (N, K)`."""
     if not (coupled := np.array(cells.channels.coupled)).size:
         return join(cells, singles, None)
-    counts = cells.histograms(codes[:, coupled], weights)
-    counts[..., : cells.missing + 1] = 0
+    counts = histograms[coupled] * (np.arange(histograms.shape[-1]) > cells.missing)
     table = scipy.special.ndtri(
         (counts.cumsum(axis=-1) - counts / 2 + 0.5) / (counts.sum(axis=-1, keepdims=True) + 1)
     )
@@ -98,7 +99,7 @@ def from_weights(points: Any, weights: Any, *, channels: Any = "real") -> Learne
     codes = cells.encode(points)
     counts = cells.histograms(codes, weights)
     best = [rank_coordinates(cells, d, Histograms(counts, counts), 6, 1)[0] for d in range(len(kinds))]
-    shapes = couple(cells, [entry[1] for entry in best], codes, weights)
+    shapes = couple(cells, [entry[1] for entry in best], codes, weights, counts)
     return Learned(found, stack([entry[0] for entry in best]), shapes)
 
 

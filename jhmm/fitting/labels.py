@@ -71,7 +71,7 @@ def _polish(search: Search, candidate: Candidate) -> Candidate:
 def _align(search: Search, own: Candidate) -> tuple[Search, float, float]:
     """The search with every step labelled by a model with offsets, and the discord before and after."""
     part, transition = search.runner.data.first, own.run.parameters.transition
-    codes = search.cells.encode(search.rows)
+    codes = search.codes
     t = _coordinates(search, _plainest(search, own.run.statistics.emissions.weights), codes)
     ends, longest = part.y.lengths.cumsum(), max(SHORTEST, len(t) // OFFSETS)
     spans = zip(ends - part.y.lengths, ends, strict=True)
@@ -147,7 +147,7 @@ def _coordinates(search: Search, layout: Layout, codes: np.ndarray) -> np.ma.Mas
 
 def _drift(search: Search, layout: Layout) -> np.ndarray:
     """The covariance `(D, D)` of the coordinates' medians over long stretches, scaled to the data's size."""
-    t = _coordinates(search, layout, search.cells.encode(search.rows))
+    t = _coordinates(search, layout, search.codes)
     stretches = np.array_split(t, min(STRETCHES, len(t)))
     medians = np.ma.stack([np.ma.median(stretch, axis=0) for stretch in stretches])
     apart, variance = (medians - np.ma.median(medians, axis=0)).filled(0), t.var(axis=0).filled(0)

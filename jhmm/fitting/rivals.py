@@ -69,8 +69,10 @@ def by_single_channels(search: Search, mixture: Candidate, seed: int) -> Candida
     longer = mixtures.memory(thinned, found) - MARGIN * max(mixtures.memory(thinned, own), 0)
     if min(longer, found.score - own.score) < SLACK:
         return None
-    parameters = found.run.parameters
-    shapes = estimation.couple(cells, [parameters.emissions], search.codes, search.smooth(found))
+    parameters, weights, codes = found.run.parameters, search.smooth(found), search.codes
+    shapes = estimation.couple(
+        cells, [parameters.emissions], codes, weights, cells.histograms(codes, weights)
+    )
     rival = search.run(parameters._replace(emissions=shapes), found.layout, 0)
     return rival if _outlasts(search, rival, mixture) else None
 
@@ -87,13 +89,14 @@ def by_merit(search: Search, candidate: Candidate, seed: int) -> Candidate | Non
     """States that add to an autoregression, if those of `candidate` only cut smooth noise into levels."""
     if not swings.suspect(search, candidate):
         return None
-    merit, memory = functools.partial(swings.merit, search), mixtures.memory(search, candidate)
-    bar = merit(candidate) + swings.KEPT * memory
+    memory = mixtures.memory(search, candidate)
+    bar = swings.merit(search, candidate) + swings.KEPT * memory
     field = [
         *_in_straight_coordinates(search, candidate, seed),
         *_in_rough_channels(search, candidate, seed, memory),
     ]
-    return max((entrant for entrant in field if merit(entrant) > bar), key=merit, default=None)
+    merits = {entrant: swings.merit(search, entrant) for entrant in field}
+    return max((entrant for entrant in field if merits[entrant] > bar), key=merits.__getitem__, default=None)
 
 
 def _in_straight_coordinates(search: Search, candidate: Candidate, seed: int) -> Iterator[Candidate]:

@@ -74,7 +74,7 @@ def parameters(guess: Guess, cells: Cells, table: Table, codes: np.ndarray) -> P
     """The model that fits `guess` of the steps with these `codes (N, D)`."""
     histograms, size = cells.histograms(codes, guess.weights), len(guess.transition)
     shapes = estimation.fit_shapes(cells, table, histograms, SIMPLE if guess.simple else FLEXIBLE)
-    shapes = estimation.couple(cells, [shapes], codes, guess.weights)
+    shapes = estimation.couple(cells, [shapes], codes, guess.weights, histograms)
     return Parameters(np.full(size, 1 / size), guess.transition, shapes)
 
 
