@@ -122,6 +122,20 @@ class Shapes:
         )
         return jax.tree.map(jnp.zeros_like, free), rebuild
 
+    def tie(self, channels: np.ndarray) -> "Shapes":
+        """With the largest state's law for some `channels (D,)` in all states, independent of the rest."""
+        largest = np.full(len(self.sizes), self.sizes.argmax())
+        alike = self.permute(largest)
+        arrays = {
+            name: np.where(channels[:, None, None], getattr(alike, name), getattr(self, name))
+            for name in ("coefficients", "precision", "logits")
+        }
+        if self.coupled:
+            tied, products = channels[list(self.coupled)], self.factor @ self.factor.swapaxes(1, 2)
+            blocks = np.where(tied, products[largest], products) * (tied[:, None] == tied)
+            arrays["factor"] = np.linalg.cholesky(blocks)
+        return dataclasses.replace(self, **arrays)
+
     def permute(self, order: Any) -> "Shapes":
         axes = {"coefficients": 1, "precision": 1, "logits": 1, "sizes": 0} | (
             {"factor": 0} if self.coupled else {}

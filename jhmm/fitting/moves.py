@@ -13,7 +13,6 @@ from jhmm.emissions.estimation import fit_shapes
 from jhmm.emissions.shapes import Shapes, correlate
 from jhmm.emissions.smoothness import FLEXIBLE, SIMPLE, autocorrelation
 from jhmm.fitting.objective import Parameters, Statistics
-from jhmm.fitting.peaks import gaussian_terms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,3 +133,11 @@ def _log_likelihood(counts: np.ndarray) -> float:
     """Of each row's counts under their own proportions."""
     totals = counts.sum(axis=-1)
     return float(xlogy(counts, counts).sum() - xlogy(totals, totals).sum())
+
+
+def gaussian_terms(weights: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """log(n N(x; m, v)), up to a constant, with the total, mean and variance of `weights (..., C)` at x."""
+    total = weights.sum(axis=-1, keepdims=True) + 1e-9
+    squares = (positions - (weights * positions).sum(axis=-1, keepdims=True) / total) ** 2
+    variance = (weights * squares).sum(axis=-1, keepdims=True) / total + 2e-6 + 1e-2 / (1 + total) ** 2
+    return np.log(total) - (squares / variance + np.log(variance)) / 2

@@ -8,9 +8,10 @@ import numpy as np
 
 from jhmm.emissions.cells import Cells, count_nodes
 from jhmm.emissions.channels import Kind, check_support, find_channels, parse_kinds
-from jhmm.fitting import assembly, averaging, labels, peaks, rivals
+from jhmm.fitting import assembly, averaging, labels, rivals
 from jhmm.fitting.data import Data
 from jhmm.fitting.result import Fit
+from jhmm.fitting.rivals import peaks
 from jhmm.fitting.runner import Runner, progress_bar
 from jhmm.fitting.search import Candidate, Choice, Search
 from jhmm.observations import Origin, as_origin, choose_origin
@@ -19,29 +20,6 @@ from jhmm.transitions import Regression
 MAX_CHANNELS = 20
 MAX_STATES = 50
 SURVEYED = 2**17  # rows that the channels' kinds and cells are found from
-
-PEAKS = (
-    "States were kept Gaussian, one for each peak of the histogram. The data has a longer memory than "
-    "the chain, and free shapes would gain likelihood only by straddling peaks."
-)
-SPREAD = (
-    "A likelier model was passed over. Successive values are correlated, and its states only follow their "
-    "swings. The states were found in the innovations."
-)
-SMOOTH = (
-    "A likelier model was passed over. Its states only cut a drift or a smooth channel into levels, which an "
-    "autoregression explains as well. The states were found in what moves faster."
-)
-LASTING = (
-    "A likelier model was passed over. It spends a state on dependence between the channels, such as "
-    "outliers in several at once, and learns less from the order of the steps. The states were fitted to "
-    "one channel a step."
-)
-RIVALS = (  # in order, each with its note and the fewest channels that it needs
-    (rivals.by_merit, SMOOTH, 2),
-    (rivals.by_single_channels, LASTING, 2),
-    (rivals.by_spread, SPREAD, 1),
-)
 
 
 def fit(
@@ -138,17 +116,16 @@ def _search(
 ) -> tuple[Search, list[int], Choice]:
     """Search on a sample and settle on all the data. Gives the last search, spare states and its choice."""
     sampled = whole.sampled()
-    candidate = sampled.best(size, seed, spectral)
-    if not labelled and (start := rivals.by_peaks(sampled, candidate)):
+    candidate = sampled.polish(sampled.race(sampled.starts(size, seed, spectral)))
+    if not labelled and (start := peaks.start(sampled, candidate)):
         whole = dataclasses.replace(whole, simple=True)
         climbed = whole.run(start.run.parameters, start.layout, 45)
         if abs(climbed.shares - start.shares).max() > peaks.STRADDLING:  # even Gaussians leave their peaks
-            return whole, [], Choice(start, PEAKS, ("emissions",))
-        return whole, [], Choice(climbed, PEAKS)
-    if size > 1 and not labelled and not _is_gaussian(whole.cells):
-        for check, note, channels in RIVALS:
-            if sampled.rows.shape[1] >= channels and (rival := check(sampled, candidate, seed)):
-                return whole, [], Choice(rival, note, ("emissions", "transition"))
+            return whole, [], Choice(start, peaks.NOTE, ("emissions",))
+        return whole, [], Choice(climbed, peaks.NOTE)
+    free = size > 1 and not labelled and not _is_gaussian(whole.cells)
+    if free and (choice := rivals.choose(sampled, candidate, seed)):
+        return whole, [], choice
     price = assembly.fewest_parameters(candidate.run.parameters.emissions) * np.log(steps) / 2
     spare = [] if labelled else sampled.spare(candidate, price)
     if sampled is not whole:

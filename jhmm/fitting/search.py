@@ -21,7 +21,7 @@ from jhmm.fitting.moves import Moves
 from jhmm.fitting.objective import Parameters
 from jhmm.fitting.runner import Runner
 from jhmm.model import HMM
-from jhmm.observations import shift
+from jhmm.observations import Observations, shift
 
 SAMPLE = 49_152  # steps that the search sees
 ROUNDS = ((18, 9), (12, 3), (30, 1))  # of the race: iterations, and how many go on
@@ -82,6 +82,16 @@ class Candidate:
         return float(np.fmax(gains.max(axis=0) - CHANCE, 0).sum())
 
     @property
+    def autocorrelation(self) -> np.ndarray:
+        """Of each channel within each state, `(D, K)`."""
+        return smoothness.autocorrelation(self.run.statistics.emissions, self.layout.cells.missing + 1)
+
+    @property
+    def pairs(self) -> np.ndarray:
+        """The numbers of successive values that `autocorrelation` rests on."""
+        return self.run.statistics.emissions.neighbours[0]
+
+    @property
     def score(self) -> float:
         """The evidence, with some credit for `serial`: else states that imitate an autoregression would win.
 
@@ -132,10 +142,14 @@ class Search:
     limit: int  # on the iterations of any one run
     simple: bool = False  # whether every shape stays Gaussian
 
+    @property
+    def given(self) -> Observations:
+        return self.runner.data.first.y
+
     @functools.cached_property
     def rows(self) -> np.ndarray:
         """The steps `(N, D)` as the cells take them, with the origin removed."""
-        return shift(self.runner.data.first.y.rows, self.runner.origin, np.float64)
+        return shift(self.given.rows, self.runner.origin, np.float64)
 
     @functools.cached_property
     def codes(self) -> np.ndarray:
@@ -169,7 +183,7 @@ class Search:
         """The states' probabilities `(N, K)` at every step, whatever its label."""
         initial, transition, shapes, _ = candidate.run.parameters
         model = HMM(initial, transition, candidate.layout.learned(shapes), origin=self.runner.origin)
-        return np.concatenate(model.smooth(self.runner.data.first.y.sequences).probs)
+        return np.concatenate(model.smooth(self.given.sequences).probs)
 
     def on(self, data: Data) -> "Search":
         return dataclasses.replace(self, runner=dataclasses.replace(self.runner, data=data))
@@ -187,11 +201,10 @@ class Search:
             candidate = self.run(candidate.retuned, candidate.layout, 60)
         return candidate
 
-    def best(self, num_states: int, seed: int, spectral: bool) -> Candidate:
-        """The whole search."""
-        candidate = self.reshape(self.settle(self.race(self.starts(num_states, seed, spectral))))
-        known = self.runner.data.first.labels
-        if num_states == 1 or len(np.unique(known[known >= 0])) == num_states:
+    def polish(self, winner: Candidate) -> Candidate:
+        """All of the search that follows the race."""
+        candidate, known = self.reshape(self.settle(winner)), self.runner.data.first.labels
+        if len(candidate.shares) in (1, len(np.unique(known[known >= 0]))):
             return candidate
         moved = self.rearrange(candidate)
         return candidate if moved is candidate else self.reshape(moved)

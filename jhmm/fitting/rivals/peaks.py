@@ -5,22 +5,52 @@ likeliest model gives each state several peaks to imitate a longer memory, and i
 distinct peaks account for the histogram, they identify the states without that assumption.
 """
 
+import dataclasses
+
 import numpy as np
 import scipy
 from scipy.special import log_softmax, logsumexp, softmax, xlogy
 
+from jhmm.emissions import estimation
+from jhmm.emissions.smoothness import SIMPLE
+from jhmm.fitting.moves import gaussian_terms
+from jhmm.fitting.objective import Parameters
+from jhmm.fitting.search import Candidate, Layout, Search
+
+NOTE = (
+    "States were kept Gaussian, one for each peak of the histogram. The data has a longer memory than "
+    "the chain, and free shapes would gain likelihood only by straddling peaks."
+)
 SEPARATION = 1.25  # between neighbouring means, in sums of their standard deviations
 APART = 2.0  # the separation at which peaks of any shape will do
 MISFIT = 0.005  # nats a step by which the Gaussians may describe the histogram worse than the free shapes do
 STRADDLING = 0.02  # the further share of steps that free states must take from other peaks
 
 
-def gaussian_terms(weights: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """log(n N(x; m, v)), up to a constant, with the total, mean and variance of `weights (..., C)` at x."""
-    total = weights.sum(axis=-1, keepdims=True) + 1e-9
-    squares = (positions - (weights * positions).sum(axis=-1, keepdims=True) / total) ** 2
-    variance = (weights * squares).sum(axis=-1, keepdims=True) / total + 2e-6 + 1e-2 / (1 + total) ** 2
-    return np.log(total) - (squares / variance + np.log(variance)) / 2
+def start(search: Search, candidate: Candidate) -> Candidate | None:
+    """A Gaussian state for each peak, if the shapes of `candidate` only imitate a longer memory."""
+    cells, (_, transition, shapes, _) = search.cells, candidate.run.parameters
+    histograms, first = candidate.run.statistics.emissions.weights, cells.missing + 1
+    if len(histograms) > 1 or len(transition) < 2 or any(shapes.periodic) or shapes.prior[:, :-1].any():
+        return None
+    line, counts = cells.candidates(0)[0], histograms[0, :, first:]
+    smooth = counts.sum(axis=1) @ candidate.layout.table.cell_probs(shapes.node_probs)[0] / counts.sum()
+    shares = find_peaks(counts.sum(axis=0), smooth, cells.positions(0, line), len(transition))
+    if shares is None:
+        return None
+    y = search.given
+    codes = search.codes[:, 0] - first
+    codes = np.r_[np.insert(codes, y.lengths.cumsum(), -1), -1]  # no triple spans two sequences
+    triples = np.lib.stride_tricks.sliding_window_view(codes, 3)
+    triples = triples[triples.min(axis=1) >= 0]
+    if not imitates_memory(shares, counts, transition, triples):
+        return None
+    layout, moves = Layout.straight(cells), shares[:, triples[:, 0]] @ shares[:, triples[:, 1]].T + 0.1
+    histograms = histograms.sum(axis=1, keepdims=True) * np.pad(shares, [(0, 0), (first, 0)])
+    parameters = Parameters(
+        moves.sum(axis=0), moves, estimation.fit_shapes(cells, layout.table, histograms, SIMPLE)
+    )
+    return dataclasses.replace(search, simple=True).run(parameters, layout, 0)
 
 
 def find_peaks(counts: np.ndarray, smooth: np.ndarray, ends: np.ndarray, size: int) -> np.ndarray | None:

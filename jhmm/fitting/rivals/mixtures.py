@@ -5,20 +5,64 @@ factor that counts share. The likeliest model then spends a state on that, and m
 Densities free enough would all fit the pooled values alike, and differ only in what the order gains them.
 """
 
+import dataclasses
+
 import numpy as np
 import scipy
 from scipy.special import entr
 
-from jhmm.fitting.search import Candidate, Search
+from jhmm.emissions import estimation
+from jhmm.fitting.objective import Parameters
+from jhmm.fitting.rivals.measures import HELD, KEPT, SLACK, forgetful, gain, memory, on_copies
+from jhmm.fitting.search import SAMPLE, Candidate, Choice, Search
 
+NOTE = (
+    "A likelier model was passed over. It spends a state on dependence between the channels, such as "
+    "outliers in several at once, and learns less from the order of the steps. The states were fitted to "
+    "one channel a step."
+)
+MARGIN = 1.1  # the factor by which a rival's memory must be longer
 SUSPECT, RANDOM = 0.5, 0.97  # shares of a state's entropy that the previous state leaves
-FAINT = 0.015  # nats a step: less memory is as good as none
 DISTINCT = 0.9  # the purity in one channel at which a state is a cluster of its own
 COMMON = 0.3  # of an even share
 LAGS, SIGNIFICANT = 16, 3.0  # of the test for order that the states leave; standard errors
 
 
-def suspect(search: Search, candidate: Candidate) -> bool:
+def rival(search: Search, mixture: Candidate, seed: int) -> Choice | None:
+    """States with far more memory than `mixture`, if it seems to spend one on dependence between channels.
+
+    They are fitted to copies of the data that show one channel at each step, and so hold no such dependence.
+    The copula comes last.
+    """
+    if not _suspect(search, mixture):
+        return None
+    cells, size, (steps, width) = search.cells, len(mixture.shares), search.rows.shape
+    turns = (np.random.default_rng(seed).integers(width, size=(steps, 1)) + np.arange(width)) % width
+    copies = range(np.clip(SAMPLE // steps, 1, width))
+    thinned = on_copies(search, (np.where(turns == i, search.given.rows, np.nan) for i in copies))
+    entrants = ((_uncoupled(start), layout) for start, layout in search.starts(size, seed, spectral=False))
+    found = thinned.rearrange(thinned.settle(thinned.race(entrants)))
+    own = thinned.run(_uncoupled(mixture.run.parameters), mixture.layout, 0)
+    longer = memory(thinned, found) - MARGIN * max(memory(thinned, own), 0)
+    if min(longer, found.score - own.score) < SLACK:
+        return None
+    parameters, weights, codes = found.run.parameters, search.smooth(found), search.codes
+    shapes = estimation.couple(
+        cells, [parameters.emissions], codes, weights, cells.histograms(codes, weights)
+    )
+    coupled = search.run(parameters._replace(emissions=shapes), found.layout, 0)
+    return Choice(coupled, NOTE, HELD) if _outlasts(search, coupled, mixture) else None
+
+
+def _outlasts(search: Search, rival: Candidate, mixture: Candidate) -> bool:
+    """Whether the rival has more memory on the whole steps too, and not just by following smooth noise."""
+    new, old = (memory(search, candidate) for candidate in (rival, mixture))
+    left = gain(search, rival)
+    explained = left > KEPT * new and old + gain(search, mixture) > MARGIN * (new + left)
+    return new > old and not explained
+
+
+def _suspect(search: Search, candidate: Candidate) -> bool:
     """Whether a state is hard to predict, while the values have an order that the chain does not explain."""
     randomness = _randomness(candidate.run.statistics.moves + 1e-6)
     if randomness.max() < SUSPECT:
@@ -31,16 +75,8 @@ def suspect(search: Search, candidate: Candidate) -> bool:
     return _leftover(search, candidate) > SIGNIFICANT
 
 
-def forgetful(search: Search, candidate: Candidate) -> bool:
-    return memory(search, candidate) < FAINT * search.runner.data.steps
-
-
-def memory(search: Search, candidate: Candidate) -> float:
-    """The log-likelihood, less that of the same states drawn independently."""
-    shares = candidate.shares + 1e-9
-    independent = candidate.run.parameters._replace(transition=np.tile(shares, (len(shares), 1)))
-    shuffled = search.run(independent, candidate.layout, 0)
-    return float(candidate.run.statistics.log_likelihood - shuffled.run.statistics.log_likelihood)
+def _uncoupled(parameters: Parameters) -> Parameters:
+    return parameters._replace(emissions=dataclasses.replace(parameters.emissions, factor=None, coupled=()))
 
 
 def _common(candidate: Candidate) -> np.ndarray:
