@@ -122,18 +122,16 @@ class Shapes:
         )
         return jax.tree.map(jnp.zeros_like, free), rebuild
 
-    def tie(self, channels: np.ndarray) -> "Shapes":
-        """With the largest state's law for some `channels (D,)` in all states, independent of the rest."""
-        largest = np.full(len(self.sizes), self.sizes.argmax())
-        alike = self.permute(largest)
+    def graft(self, other: "Shapes", channels: np.ndarray) -> "Shapes":
+        """With the laws of `other` in some `channels (D,)`, which are then independent of the rest."""
         arrays = {
-            name: np.where(channels[:, None, None], getattr(alike, name), getattr(self, name))
+            name: np.where(channels[:, None, None], getattr(other, name), getattr(self, name))
             for name in ("coefficients", "precision", "logits")
         }
         if self.coupled:
-            tied, products = channels[list(self.coupled)], self.factor @ self.factor.swapaxes(1, 2)
-            blocks = np.where(tied, products[largest], products) * (tied[:, None] == tied)
-            arrays["factor"] = np.linalg.cholesky(blocks)
+            taken = channels[list(self.coupled)]
+            theirs, own = (x.factor @ x.factor.swapaxes(1, 2) for x in (other, self))
+            arrays["factor"] = np.linalg.cholesky(np.where(taken, theirs, own) * (taken[:, None] == taken))
         return dataclasses.replace(self, **arrays)
 
     def permute(self, order: Any) -> "Shapes":

@@ -179,6 +179,10 @@ class Search:
 
         return wait
 
+    def evaluate(self, candidate: Candidate) -> Candidate:
+        """The same model, judged on this search's data."""
+        return self.run(candidate.run.parameters, candidate.layout, 0)
+
     def smooth(self, candidate: Candidate) -> np.ndarray:
         """The states' probabilities `(N, K)` at every step, whatever its label."""
         initial, transition, shapes, _ = candidate.run.parameters
@@ -213,7 +217,7 @@ class Search:
         self, size: int, seed: int, spectral: bool, layout: Layout | None = None
     ) -> Iterable[tuple[Parameters, Layout]]:
         cells, part, rows = self.cells, self.runner.data.first, self.rows
-        layout = layout or self._pooled_layout()
+        layout = layout or self.pooled_layout()
         guesses: Iterable[starts.Guess] = starts.guesses(
             rows,
             part.y.lengths,
@@ -309,7 +313,7 @@ class Search:
         shapes = smoothness.temper(parameters.emissions, candidate.run.statistics.emissions)
         return self.run(parameters._replace(emissions=shapes), candidate.layout, 30)
 
-    def _pooled_layout(self) -> Layout:
+    def pooled_layout(self) -> Layout:
         """The coordinates that suit all steps as one state."""
         pooled = self.cells.histograms(self.codes, np.ones((len(self.codes), 1)))
         trials = (

@@ -70,6 +70,18 @@ def by_steps(
     return _from_labels(_cluster(np.log(sizes + 1e-3), size, rng), size, simple=True, stay=0)
 
 
+def by_departures(
+    rows: np.ndarray, cells: Cells, coordinate: Coordinate, size: int, rng: np.random.Generator
+) -> Iterator[Guess]:
+    """States by how far the values lie from their running mean, which follows any drift."""
+    levels = _levels(rows, cells, coordinate)
+    for window in (7, 31):
+        departures = levels - _average(levels, window)
+        yield _from_labels(_cluster(departures, size, rng), size, simple=True, stay=0)
+        distances = (departures**2).sum(axis=1, keepdims=True)
+        yield _from_labels(_cluster(distances, size, rng), size, simple=True, stay=0)
+
+
 def parameters(guess: Guess, cells: Cells, table: Table, codes: np.ndarray) -> Parameters:
     """The model that fits `guess` of the steps with these `codes (N, D)`."""
     histograms, size = cells.histograms(codes, guess.weights), len(guess.transition)

@@ -39,6 +39,11 @@ def accuracy(model, y, states, **options):
     return np.mean(model.smooth(y, **options).probs.argmax(axis=-1) == states)
 
 
+def matched(model, y, states):
+    """The accuracy of two states, whichever way they are numbered."""
+    return 0.5 + abs(accuracy(model, y, states) - 0.5)
+
+
 class Bimodal:
     """Mean 0 and variance 1, like the standard normal."""
 

@@ -7,8 +7,8 @@ But a channel that follows the states jumps when they change, and these glide ac
 import numpy as np
 import scipy
 
-from jhmm.fitting.rivals.measures import HELD, SLACK, memory, merit, on_copies
-from jhmm.fitting.search import Candidate, Choice, Search
+from jhmm.fitting.rivals.measures import HELD, SLACK, memory, merit, on_copies, stateless
+from jhmm.fitting.search import Candidate, Choice, Layout, Search
 
 NOTE = (
     "A likelier model was passed over. Its states only cut what moves smoothly into levels: {}. The states "
@@ -19,51 +19,56 @@ SMALL, OFTEN = 0.4, 0.42  # a channel glides if it makes so small a share of a j
 DRAWS = 256  # from each state, to find the size of a jump
 SEARCHES = 3  # at most, since the states may turn to the next smoothest channel
 SLIGHT = 0.1  # a share of the smooth channels' memory that is too small to give them up for
-RELATED = 0.12  # the share of a channel's variance between states from which it tells something of them
+RELATED = 0.2  # the share of a channel's variance between states from which it tells something of them
 
 
 def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
     """The states of the other channels, if those have lasting states that `candidate` misses."""
-    y = search.given
-    ignored = _gliding(search, candidate, np.ones(y.num_channels, bool))
-    if not ignored.any():
-        return None
-    whole = memory(search, candidate)
-    if memory(*_without(search, candidate, ignored)) > (1 - SLIGHT) * whole - SLACK:
-        return None
-    shuffled = np.random.default_rng(seed).permutation(y.rows)
-    for left in reversed(range(SEARCHES)):
-        copy = on_copies(search, [np.where(ignored, shuffled, y.rows)])
-        found = copy.race(copy.starts(len(candidate.shares), seed, spectral=False))
-        if not (left and (more := _gliding(copy, found, ~ignored)).any()):
+    ignored, rest, found = np.zeros(search.given.num_channels, bool), search, candidate
+    size = len(candidate.shares)
+    for _ in range(SEARCHES):
+        if (more := _with_gliding(rest, found, ignored)) is None:
             break
-        ignored |= more
-    if _explained(search.rows[:, ignored], copy.smooth(found)) > RELATED:
+        ignored, rest = more, _without(search, more)
+        found = rest.race(rest.starts(size, seed, spectral=False))
+    if found is candidate or _explained(search.rows[:, ignored], rest.smooth(found)) > RELATED:
         return None
-    found = copy.polish(found)
-    old, new = (_without(search, model, ignored) for model in (candidate, found))
-    longer = SLIGHT * whole + (1 - SLIGHT) * memory(*old) + SLACK < memory(*new) < whole
-    if not longer or merit(*new) < merit(*old) + SLACK:
+    found, own = rest.polish(found), rest.evaluate(candidate)
+    whole = memory(search, candidate)
+    longer = SLIGHT * whole + (1 - SLIGHT) * memory(rest, own) + SLACK < memory(rest, found) < whole
+    pooled = stateless(search, search.pooled_layout(), size)
+    if not longer or merit(rest, found) < max(merit(rest, own), merit(rest, rest.evaluate(pooled))) + SLACK:
         return None
-    parameters = found.run.parameters
-    tied = search.run(parameters._replace(emissions=parameters.emissions.tie(ignored)), found.layout, 0)
-    return Choice(tied, NOTE.format(", ".join(map(y.label, np.flatnonzero(ignored)))), HELD)
+    names = ", ".join(map(search.given.label, np.flatnonzero(ignored).tolist()))
+    return Choice(_graft(search, found, pooled, ignored), NOTE.format(names), HELD)
 
 
-def _without(search: Search, candidate: Candidate, ignored: np.ndarray) -> tuple[Search, Candidate]:
-    """The search, and the same model, on data that lacks the `ignored (D,)` channels."""
-    rest = on_copies(search, [np.where(ignored, np.nan, search.given.rows)])
-    return rest, rest.run(candidate.run.parameters, candidate.layout, 0)
+def _without(search: Search, ignored: np.ndarray) -> Search:
+    return on_copies(search, [np.where(ignored, np.nan, search.given.rows)])
 
 
-def _gliding(search: Search, candidate: Candidate, heeded: np.ndarray) -> np.ndarray:
-    """Which of the `heeded (D,)` channels glide: only the smoothest if some stand out, and never all."""
+def _graft(search: Search, found: Candidate, pooled: Candidate, ignored: np.ndarray) -> Candidate:
+    """`found`, with one `pooled` law for all states in the `ignored (D,)` channels."""
+    parameters, alike = found.run.parameters, pooled.run.parameters.emissions.permute([0] * len(found.shares))
+    coordinates = [(pooled if x else found).layout.coordinates[d] for d, x in enumerate(ignored)]
+    shapes = parameters.emissions.graft(alike, ignored)
+    return search.run(parameters._replace(emissions=shapes), Layout.of(search.cells, coordinates), 0)
+
+
+def _with_gliding(search: Search, candidate: Candidate, ignored: np.ndarray) -> np.ndarray | None:
+    """`ignored (D,)` and the smoothest channels that glide, down to one that the states rest on; or None."""
     roughness = 1 - np.average(candidate.autocorrelation.clip(0), axis=1, weights=candidate.pairs + 1e-9)
-    glides = heeded & (roughness < ROUGH)
-    if glides.any():
-        glides &= _stillness(search.rows, search.smooth(candidate).argmax(axis=1)) > OFTEN
-    smoothest = glides & (roughness < roughness[heeded].max() / 3)
-    return smoothest if smoothest.any() else glides & (heeded & ~glides).any()
+    glides = ~ignored & (roughness < ROUGH)
+    if not glides.any():
+        return None
+    glides &= _stillness(search.rows, search.smooth(candidate).argmax(axis=1)) > OFTEN
+    least, whole = roughness[~ignored].max() / 3, memory(search, candidate)
+    for limit in np.unique(roughness[glides].clip(least)):
+        more = ignored | (glides & (roughness <= limit))
+        rest = _without(search, more)
+        if not more.all() and memory(rest, rest.evaluate(candidate)) < (1 - SLIGHT) * whole - SLACK:
+            return more
+    return None
 
 
 def _stillness(rows: np.ndarray, path: np.ndarray) -> np.ndarray:
@@ -83,7 +88,12 @@ def _stillness(rows: np.ndarray, path: np.ndarray) -> np.ndarray:
 
 
 def _explained(rows: np.ndarray, weights: np.ndarray) -> float:
-    """The largest share of a column's variance in rank that lies between states of these `weights (N, K)`."""
+    """The largest share of a column's variance in rank that lies between states of these `weights (N, K)`.
+
+    What the same states explain when moved in time is chance, and is taken off.
+    """
     ranks = scipy.stats.rankdata(rows, axis=0, nan_policy="omit")
     ranks = np.nan_to_num(ranks - np.nanmean(ranks, axis=0))
-    return float(((ranks.T @ weights) ** 2 @ (1 / (weights.sum(axis=0) + 1)) / (ranks**2).sum(axis=0)).max())
+    sums = np.stack([np.roll(ranks, turn * len(rows) // 8, axis=0).T @ weights for turn in range(8)])
+    shares = sums**2 @ (1 / (weights.sum(axis=0) + 1)) / (ranks**2).sum(axis=0)
+    return float((shares[0] - shares[1:].mean(axis=0)).max())

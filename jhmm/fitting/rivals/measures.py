@@ -6,8 +6,9 @@ import numpy as np
 import scipy
 
 from jhmm.emissions.cells import Tabulated
+from jhmm.fitting import starts
 from jhmm.fitting.data import Data, Part
-from jhmm.fitting.search import Candidate, Search
+from jhmm.fitting.search import Candidate, Layout, Search
 from jhmm.observations import Observations
 
 HELD = "emissions", "transition"  # in a rival's last run, since EM would climb back to the likeliest model
@@ -46,6 +47,12 @@ def gain(search: Search, candidate: Candidate) -> float:
     left = scores - past @ np.linalg.lstsq(past, scores, rcond=None)[0]
     before, after = (np.linalg.slogdet(x.T @ x + np.eye(x.shape[1]))[1] for x in (scores, left))
     return len(complete) * (before - after) / 2
+
+
+def stateless(search: Search, layout: Layout, size: int) -> Candidate:
+    """The fit whose states are all alike."""
+    alike = starts.Guess(np.ones((len(search.rows), size)) / size, np.ones((size, size)) / size, simple=False)
+    return search.settle(search.run(search.imply(alike, layout), layout, 0), 1)
 
 
 def on_copies(search: Search, copies: Iterable[np.ndarray]) -> Search:

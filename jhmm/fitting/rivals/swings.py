@@ -8,6 +8,7 @@ import functools
 
 import numpy as np
 
+from jhmm.emissions.coordinate import stack
 from jhmm.fitting import starts
 from jhmm.fitting.rivals import measures
 from jhmm.fitting.rivals.measures import HELD, KEPT, SLACK
@@ -24,26 +25,38 @@ LEAD = 0.65  # the share of the likeliest states' memory that a rival must gain 
 def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
     """States that add to an autoregression, from the start that has most merit after one round.
 
-    The starts also run in straight coordinates, which cannot hide a rare cluster.
+    The starts also run in straight coordinates, which cannot hide a rare cluster. If `candidate` adds a
+    little itself, it stays, unless it owes that to the rival's states.
     """
     correlated = (candidate.autocorrelation * np.sqrt(candidate.pairs)).max() > SIGNIFICANT
     if not correlated or measures.forgetful(search, candidate):
         return None
-    merit = functools.cache(functools.partial(measures.merit, search))
-    floor, memory = merit(_stateless(search, candidate)), measures.memory(search, candidate)
+    merit, size = functools.cache(functools.partial(measures.merit, search)), len(candidate.shares)
+    floor, memory = (
+        merit(measures.stateless(search, candidate.layout, size)),
+        measures.memory(search, candidate),
+    )
     if merit(candidate) > floor + 2 * KEPT * memory:
         return None
-    layouts, size = (Layout.straight(search.cells), candidate.layout), len(candidate.shares)
-    entrants = (start for layout in layouts for start in search.starts(size, seed, False, layout))
+    rng = np.random.default_rng(seed)
+    entrants = (
+        (search.imply(guess, layout), layout)
+        for layout in (Layout.straight(search.cells), candidate.layout)
+        for guess in starts.by_departures(search.rows, search.cells, stack(layout.coordinates), size, rng)
+    )
     early = max((search.run(*entrant, ROUNDS[0][0]) for entrant in entrants), key=merit)
     own = measures.memory(search, early)
     if min(own, merit(early) - floor - KEPT * own, merit(early) - merit(candidate) - LEAD * memory) < SLACK:
         return None
+    if merit(candidate) > floor + KEPT * memory and _real_within(search, candidate, early):
+        return None
     return Choice(max(early, search.reshape(search.settle(early)), key=merit), NOTE, HELD)
 
 
-def _stateless(search: Search, candidate: Candidate) -> Candidate:
-    """The fit whose states are all alike, in the same coordinates."""
-    size, layout = len(candidate.shares), candidate.layout
-    alike = starts.Guess(np.ones((len(search.rows), size)) / size, np.ones((size, size)) / size, simple=False)
-    return search.settle(search.run(search.imply(alike, layout), layout, 0), 1)
+def _real_within(search: Search, candidate: Candidate, other: Candidate) -> bool:
+    """Whether the states still add to an autoregression on the steps of the largest state of `other`."""
+    inside = search.smooth(other).argmax(axis=1, keepdims=True) == other.shares.argmax()
+    part = measures.on_copies(search, [np.where(inside, search.given.rows, np.nan)])
+    found = part.run(candidate.run.parameters, candidate.layout, ROUNDS[0][0])
+    floor = measures.merit(part, measures.stateless(part, found.layout, len(found.shares)))
+    return measures.merit(part, found) > floor + SLACK

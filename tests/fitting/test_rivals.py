@@ -1,0 +1,162 @@
+"""The default fit on data that is no Markov chain, where the likeliest states are not the true ones."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import signal, stats
+
+import jhmm
+from tests.fitting.simulation import LENGTH, STICKY, accuracy, chain, matched, simulate
+
+
+def autoregression(correlation, rng, channels=1):
+    """Noise of unit variance, `(LENGTH, channels)`."""
+    shocks = rng.normal(0, np.sqrt(1 - correlation**2), (LENGTH, channels))
+    return signal.lfilter([1], [1, -correlation], shocks, axis=0)
+
+
+def test_distinct_levels_stay_states_when_dwell_times_are_not_geometric():
+    rng = np.random.default_rng(0)
+    gates = np.array([[0.97, 0.03, 0], [0.06, 0.64, 0.3], [0, 0.4, 0.6]])  # closed, open, briefly shut
+    levels = sum(chain(gates, 12_000, rng) == 1 for _ in range(3))
+    y = rng.normal(levels, 0.2)
+    fitted = jhmm.fit(y, 4)
+    assert accuracy(fitted.model, y, levels) > 0.98 and "peak" in str(fitted)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.5])
+def test_a_rare_level_keeps_its_state_against_mains_hum(smoothing):
+    states, y = simulate([stats.norm(mean, 0.08) for mean in (0, 1)], np.array([[0.997, 0.003], [0.1, 0.9]]))
+    y = signal.lfilter([1 - smoothing], [1, -smoothing], y) + 0.2 * np.sin(np.arange(LENGTH) / 20)
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.99 and "peak" in str(fitted)
+
+
+def test_states_may_share_peaks_when_the_chain_is_markov():
+    rng = np.random.default_rng(0)
+    states = chain(STICKY, LENGTH, rng)
+    y = rng.normal(6 * (states ^ (rng.random(LENGTH) < 0.15)))
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.92 and not fitted.notes
+
+
+def test_outliers_in_every_channel_at_once_take_no_state():
+    states, y = simulate([stats.multivariate_normal([mean, mean]) for mean in (0, 1.2)])
+    rng = np.random.default_rng(0)
+    y += (rng.random((LENGTH, 1)) < 0.05) * rng.normal(0, 15, y.shape)
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.85 and "passed over" in str(fitted)
+
+
+def test_a_second_cluster_that_comes_at_random_takes_no_state():
+    states, y = simulate([stats.multivariate_normal([mean, 0]) for mean in (0, 2)])
+    y += 9 * (np.random.default_rng(0).random((LENGTH, 1)) < 0.3)
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.85 and "passed over" in str(fitted)
+
+
+def test_a_curve_between_channels_takes_no_state():
+    states, y = simulate([stats.multivariate_normal([0, mean], [1, 0.25]) for mean in (0, 1)])
+    y[:, 1] += y[:, 0] ** 2
+    fitted = jhmm.fit(y, 2)
+    assert matched(fitted.model, y, states) > 0.85 and "one channel a step" in str(fitted)
+
+
+def test_fat_tails_that_channels_share_do_not_blur_regimes_of_volatility():
+    laws = [stats.multivariate_t([0, 0], scale**2 * np.eye(2), df=3) for scale in (1, 2.5)]
+    states, y = simulate(laws, np.array([[0.98, 0.02], [0.02, 0.98]]))
+    assert matched(jhmm.fit(y, 2).model, y, states) > 0.9
+
+
+@pytest.mark.parametrize("correlation", [0.7, -0.5])
+def test_autocorrelated_states_that_differ_only_in_spread(correlation):
+    rng = np.random.default_rng(0)
+    states = chain(np.array([[0.98, 0.02], [0.02, 0.98]]), LENGTH, rng)
+    y = signal.lfilter([1], [1, -correlation], rng.normal(size=LENGTH)) * (1 + 1.5 * states)
+    assert matched(jhmm.fit(y, 2).model, y, states) > 0.85
+
+
+def test_large_clusters_stay_states_in_autocorrelated_noise():
+    rng = np.random.default_rng(0)
+    states = (rng.random(LENGTH) < 0.3).astype(int)
+    y = autoregression(0.6, rng, 2) + 4 * states[:, None]
+    assert accuracy(jhmm.fit(y, 2).model, y, states) > 0.98
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_brief_states_outlast_a_drift_in_every_channel(seed):
+    rng = np.random.default_rng(seed)
+    states = chain(np.array([[0.6, 0.4], [0.4, 0.6]]), LENGTH, rng)
+    y = rng.normal(3 * states[:, None], 1, (LENGTH, 2)) + 0.7 * autoregression(0.995, rng, 2)
+    assert accuracy(jhmm.fit(y, 2).model, y, states) > 0.9
+
+
+@pytest.mark.parametrize("missing", [0, 0.1])
+def test_a_smooth_channel_takes_no_state(missing):
+    states, y = simulate()
+    rng = np.random.default_rng(0)
+    y = np.where(rng.random((LENGTH, 2)) < missing, np.nan, np.c_[y, autoregression(0.97, rng)])
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.9 and "column 1" in fitted.notes[0]
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_filtered_regimes_stay_states_beside_a_rough_channel(shift):
+    rng = np.random.default_rng(0)
+    states = chain(np.array([[0.99, 0.01], [0.01, 0.99]]), LENGTH, rng)
+    rough = rng.normal(shift * states, np.exp(0.3 * autoregression(0.9, rng)[:, 0]))
+    y = np.c_[signal.lfilter([0.1], [1, -0.9], rng.normal(states, 0.7)), rough]
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.9 and not fitted.notes
+
+
+def test_a_true_state_may_come_at_random():
+    transition = np.array([[0.95, 0.05], [0.95, 0.05]])
+    states, y = simulate([stats.multivariate_normal([mean, mean]) for mean in (0, 4)], transition)
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.99 and not fitted.notes
+
+
+def smooth_channel(kind, rng):
+    time = np.arange(LENGTH)
+    return {
+        "times": 1.7e9 + 60.0 * time,
+        "walk": rng.normal(size=LENGTH).cumsum(),
+        "heading": rng.normal(0, 0.1, LENGTH).cumsum() % (2 * np.pi),
+        "hour": time / 4 % 24,
+        "daylight": np.maximum(np.sin(time / 23) + 0.2 * autoregression(0.9, rng)[:, 0], 0),
+        "noisy drift": rng.normal(autoregression(0.995, rng)[:, 0], 0.3),
+    }[kind]
+
+
+@pytest.mark.parametrize("kind", ["times", "walk", "heading", "hour", "daylight", "noisy drift"])
+def test_a_gliding_channel_is_named_and_moves_no_probability(kind):
+    states, y = simulate()
+    frame = pd.DataFrame({"signal": y, kind: smooth_channel(kind, np.random.default_rng(0))})
+    fitted = jhmm.fit(frame, 2)
+    assert accuracy(fitted.model, frame, states) > 0.95 and f"column {kind!r}" in fitted.notes[0]
+    later, missing = (frame.assign(**{kind: x}) for x in (frame[kind] + frame[kind].std(), np.nan))
+    np.testing.assert_allclose(*(fitted.model.smooth(x).probs for x in (later, missing)), atol=1e-4)
+
+
+def test_smooth_channels_do_not_take_one_state_of_three():
+    states, y = simulate([stats.norm(mean) for mean in (0, 2, 9)], 0.02 + 0.94 * np.eye(3))
+    y = np.c_[y, autoregression(0.98, np.random.default_rng(0), 2)]
+    fitted = jhmm.fit(y, 3)
+    assert accuracy(fitted.model, y, states) > 0.95 and "column 1, column 2" in fitted.notes[0]
+
+
+def test_a_smooth_channel_that_jumps_keeps_its_states():
+    rng = np.random.default_rng(0)
+    states, others = (chain(0.015 + 0.97 * np.eye(2), LENGTH, rng) for _ in range(2))
+    y = np.c_[autoregression(0.9, rng)[:, 0] + 8 * states, rng.normal(1.5 * others)]
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.99 and not fitted.notes
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_bursts_outlast_autocorrelated_noise(seed):
+    rng = np.random.default_rng(seed)
+    states = chain(np.array([[0.98, 0.02], [0.6, 0.4]]), LENGTH, rng)
+    y = autoregression(0.7, rng, 2) + 5 * states[:, None]
+    assert accuracy(jhmm.fit(y, 2).model, y, states) > 0.99
