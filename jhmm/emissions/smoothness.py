@@ -37,59 +37,84 @@ def assess(
 
     A density pays its channel's `toll (D,)`, in nats, for being anything but Gaussian.
     """
-    information, target = _evidence_terms(shapes, table, histograms)
-    rough, variance = (
-        logspline.roughness(shapes.periodic)[:, None, FREE:, FREE:],
-        1 / shapes.precision[..., FREE:],
-    )
-    kernel, repeats = _kernel(shapes.periodic), redundancy(histograms, shapes.logits.shape[-1])[..., None]
+    grid = shapes.precision.shape[:2]
 
-    def spectrum(variance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Directions that make the prior white and H diagonal, with H and b along them."""
-        root = np.linalg.inv(np.linalg.cholesky(logspline.gram(rough, 1 / variance)))
-        strengths, directions = np.linalg.eigh(root @ information @ root.swapaxes(2, 3))
-        directions = root.swapaxes(2, 3) @ directions
-        return directions, np.maximum(strengths, 0)[:, :, None], target[..., None, :] @ directions
+    def flat(x: np.ndarray) -> np.ndarray:
+        """`(D, K or 1, ...)` with a row for each density."""
+        return np.broadcast_to(x, grid + x.shape[2:]).reshape(-1, *x.shape[2:])
 
-    def evidence(
-        variance: np.ndarray, strengths: np.ndarray, signal: np.ndarray, bends: np.ndarray
-    ) -> tuple[np.ndarray, ...]:
-        freedom = (strengths / (1 + strengths)).sum(axis=-1)
-        uneven = np.log(variance * (1 / variance).mean(axis=-1, keepdims=True)).mean(axis=-1, keepdims=True)
-        occam = (
-            np.log1p(strengths).sum(axis=-1) / 2
-            + PARSIMONY * freedom
-            + EVENNESS * PLACES / (5 * REACH) * uneven
-            + np.where(bends, toll[:, None, None], 0)
-        )
-        occam = occam * repeats
-        return (signal**2 / (1 + strengths)).sum(axis=-1) / 2 - occam, occam, freedom
+    rough, kernel = logspline.roughness(shapes.periodic)[:, FREE:, FREE:], _kernel(shapes.periodic)
+    by_state = *_evidence_terms(shapes, table, histograms), redundancy(histograms, shapes.logits.shape[-1])
+    by_channel = (x[:, None] for x in (rough, kernel, toll))
+    field, variance = _Densities(*map(flat, (*by_state, *by_channel))), flat(1 / shapes.precision[..., FREE:])
 
-    directions, strengths, signal = spectrum(variance)
-    present, occam, freedom = (
-        x[..., 0] for x in evidence(variance, strengths, signal, curved(shapes)[..., None])
-    )
-    chosen, highest = variance, present
+    directions, strengths, signal = field.spectrum(variance)
+    judged = field.evidence(variance, strengths, signal, flat(curved(shapes))[:, None])
+    present, occam, freedom = (x[:, 0] for x in judged)
+    chosen, highest, numbers = variance.copy(), present.copy(), np.arange(len(present))
     for last in np.arange(rounds + 1) == rounds:
         level = 1 / (1 / variance).mean(axis=-1, keepdims=True)
         factors = (ROUGHNESS**2 / level)[..., None]
-        values = evidence(variance, factors * strengths, np.sqrt(factors) * signal, ROUGHNESS > SIMPLE)[0]
+        values = field.evidence(variance, factors * strengths, np.sqrt(factors) * signal, ROUGHNESS > SIMPLE)[
+            0
+        ]
         factor = np.take_along_axis(factors[..., 0], values.argmax(axis=-1, keepdims=True), axis=-1)
-        variance, level, better = variance * factor, level * factor, values.max(axis=-1) > highest
-        chosen, highest = (
-            np.where(better[..., None], variance, chosen),
-            np.maximum(values.max(axis=-1), highest),
-        )
-        if last or (level < 1).all():
+        variance, level, better = variance * factor, level * factor, values.max(axis=-1) > highest[numbers]
+        chosen[numbers[better]], highest[numbers[better]] = variance[better], values.max(axis=-1)[better]
+        live = level[:, 0] >= 1  # the others are all but Gaussian
+        if last or not live.any():
             break
-        # MacKay's update: the squared derivative near each place, over the freedom that the data has there.
-        local, strengths = rough @ directions * np.sqrt(factor[..., None]), strengths * factor[..., None]
-        squares = (local * signal * np.sqrt(factor[..., None]) / (1 + strengths)).sum(axis=-1) ** 2
-        used = (local**2 * strengths / (1 + strengths)).sum(axis=-1) / variance
-        variance = (squares @ kernel / repeats + EVENNESS * level) / (used @ kernel + EVENNESS)
-        variance = np.maximum(variance, variance.max(axis=-1, keepdims=True) / CONTRAST)
-        directions, strengths, signal = spectrum(variance)
-    return Assessment(occam, FREE + freedom, precision_for(chosen, shapes.nodes), highest - present)
+        root = np.sqrt(factor)[..., None]
+        variance = field.localise(variance, level, directions * root, strengths * root**2, signal * root)[
+            live
+        ]
+        field, numbers = _Densities(*(x[live] for x in field)), numbers[live]
+        directions, strengths, signal = field.spectrum(variance)
+    precision = precision_for(chosen.reshape(*grid, -1), shapes.nodes)
+    occam, freedom, gain = (x.reshape(grid) for x in (occam, FREE + freedom, highest - present))
+    return Assessment(occam, freedom, precision, gain)
+
+
+class _Densities(NamedTuple):
+    """What the marginal likelihood depends on, with a row for each density. See `_evidence_terms`."""
+
+    information: np.ndarray
+    target: np.ndarray
+    repeats: np.ndarray
+    rough: np.ndarray
+    kernel: np.ndarray
+    toll: np.ndarray
+
+    def spectrum(self, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Directions that make the prior white and H diagonal, with H and b along them."""
+        root = np.linalg.inv(np.linalg.cholesky(logspline.gram(self.rough, 1 / variance)))
+        strengths, directions = np.linalg.eigh(root @ self.information @ root.mT)
+        directions = root.mT @ directions
+        return directions, np.maximum(strengths, 0)[:, None], self.target[:, None] @ directions
+
+    def evidence(
+        self, variance: np.ndarray, strengths: np.ndarray, signal: np.ndarray, bends: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        """The log marginal likelihood, its cost and its freedom, for each of several scales of a spectrum."""
+        freedom = (strengths / (1 + strengths)).sum(axis=-1)
+        uneven = np.log(variance * (1 / variance).mean(axis=-1, keepdims=True)).mean(axis=-1, keepdims=True)
+        occam = self.repeats[:, None] * (
+            np.log1p(strengths).sum(axis=-1) / 2
+            + PARSIMONY * freedom
+            + EVENNESS * PLACES / (5 * REACH) * uneven
+            + np.where(bends, self.toll[:, None], 0)
+        )
+        return (signal**2 / (1 + strengths)).sum(axis=-1) / 2 - occam, occam, freedom
+
+    def localise(self, variance: np.ndarray, level: np.ndarray, *spectrum: np.ndarray) -> np.ndarray:
+        """MacKay's update: the squared derivative near each place, over the data's freedom there."""
+        directions, strengths, signal = spectrum
+        local = self.rough @ directions
+        squares = np.vecdot(local, signal / (1 + strengths)) ** 2 / self.repeats[:, None]
+        used = np.vecdot(local**2, strengths / (1 + strengths)) / variance
+        squares, used = (np.vecdot(self.kernel, x[:, None]) for x in (squares, used))
+        variance = (squares + EVENNESS * level) / (used + EVENNESS)
+        return np.maximum(variance, variance.max(axis=-1, keepdims=True) / CONTRAST)
 
 
 def autocorrelation(histograms: Histograms, first: int) -> np.ndarray:
@@ -148,7 +173,10 @@ def _evidence_terms(shapes: Shapes, table: Table, histograms: Histograms) -> tup
     counts, squares = split(histograms.weights, shapes)[1], split(histograms.squares, shapes)[1]
     cell_probs, total = table.cell_probs(probs), counts.sum(axis=-1, keepdims=True)
     centred, _ = logspline.centre(shapes.basis, probs)
-    scores = table.overlap[:, None] @ (centred * probs[..., None]) / cell_probs[..., None]
+    terms = (centred.mT * probs[:, :, None]).reshape(len(probs), -1, shapes.nodes)  # one product a channel
+    scores = (terms @ table.transposed).reshape(*probs.shape[:2], logspline.SIZE, -1).mT / cell_probs[
+        ..., None
+    ]
     typical = squares.sum(axis=-1, keepdims=True) / (total + 1e-9)
     certainty = (squares + 0.1 * typical) / (counts + 0.1)
     information = logspline.gram(scores, certainty * (counts + total * cell_probs) / 2)
