@@ -37,7 +37,7 @@ def merit(search: Search, candidate: Candidate) -> float:
 
 
 def gain(search: Search, candidate: Candidate) -> float:
-    """What a vector autoregression of the noise would add to the log-likelihood."""
+    """What a vector autoregression of the noise would add to the log-likelihood, beyond chance."""
     scores, missing = _noise(search, candidate), np.isnan(search.rows)
     complete = (missing == missing.all(axis=0)).all(axis=1)
     past = np.hstack([scipy.signal.lfilter([0, 1], [1, -decay], scores, axis=0) for decay in DECAYS])
@@ -46,7 +46,8 @@ def gain(search: Search, candidate: Candidate) -> float:
         return 0.0
     left = scores - past @ np.linalg.lstsq(past, scores, rcond=None)[0]
     before, after = (np.linalg.slogdet(x.T @ x + np.eye(x.shape[1]))[1] for x in (scores, left))
-    return len(complete) * (before - after) / 2
+    chance = len(DECAYS) * np.count_nonzero(scores.any(axis=0)) ** 2 / len(scores)
+    return len(complete) * (before - after - chance) / 2
 
 
 def stateless(search: Search, layout: Layout, size: int) -> Candidate:

@@ -55,16 +55,20 @@ def rival(search: Search, mixture: Candidate, seed: int) -> Choice | None:
 
 
 def _outlasts(search: Search, rival: Candidate, mixture: Candidate) -> bool:
-    """Whether the rival has more memory on the whole steps too, and not just by following smooth noise."""
+    """Whether the rival has more memory on the whole steps too, and not just by following smooth noise.
+
+    Many dependent channels make each step look decisive, which hides memory. So this asks for more only if
+    `mixture` has a lasting state to lose.
+    """
     new, old = (memory(search, candidate) for candidate in (rival, mixture))
     left = gain(search, rival)
-    explained = left > KEPT * new and old + gain(search, mixture) > MARGIN * (new + left)
-    return new > old and not explained
+    explained = left > KEPT * new + SLACK and old + gain(search, mixture) > MARGIN * (new + left)
+    return (new > old or _randomness(mixture).min() > SUSPECT) and not explained
 
 
 def _suspect(search: Search, candidate: Candidate) -> bool:
     """Whether a state is hard to predict, while the values have an order that the chain does not explain."""
-    randomness = _randomness(candidate.run.statistics.moves + 1e-6)
+    randomness = _randomness(candidate)
     if randomness.max() < SUSPECT:
         return False
     if forgetful(search, candidate):
@@ -90,12 +94,13 @@ def _distinct(search: Search, candidate: Candidate) -> np.ndarray:
     return purity.max(axis=0) > DISTINCT
 
 
-def _randomness(moves: np.ndarray) -> np.ndarray:
+def _randomness(candidate: Candidate) -> np.ndarray:
     """The share of the entropy of each state's visits that the previous state leaves, `(K,)`."""
 
     def entropy(counts: np.ndarray, total: np.ndarray) -> np.ndarray:
         return total * (entr(counts / total) + entr(1 - counts / total))
 
+    moves = candidate.run.statistics.moves + 1e-6
     left = entropy(moves, moves.sum(axis=1, keepdims=True)).sum(axis=0)
     return left / entropy(moves.sum(axis=0), moves.sum())
 
