@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -14,7 +15,7 @@ from scipy.stats import gmean
 
 import jhmm
 from bench.accuracy import peer
-from bench.cases import CASES
+from bench.cases import CASES, HARDER
 from bench.interfaces import gaussian_models
 from bench.speed import SHAPES
 from bench.timing import describe_machine, print_header, print_row, seconds
@@ -87,8 +88,9 @@ def print_iterations():
 
 def print_fits():
     print_header("whole fit", "points", "ours", "three starts of GMMHMM", "ratio")
-    for name in ("small", "skew", "five", "sticky", "three"):
-        case = CASES[name]
+    cases = [(name, CASES[name]) for name in ("small", "skew", "five", "sticky", "three")]
+    cases += [("four_channels", replace(HARDER["four_channels"], points=n)) for n in (300, 3000, 50_000)]
+    for name, case in cases:
         y, size = case.simulate(0)[1], len(case.transition)
         own, _ = seconds(lambda y=y, size=size: jhmm.fit(y, size).model)
         other = elapsed(partial(peer, y, size, mixture=True))

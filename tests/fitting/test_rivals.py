@@ -140,6 +140,13 @@ def test_a_gliding_channel_is_named_and_moves_no_probability(kind):
     np.testing.assert_allclose(*(fitted.model.smooth(x).probs for x in (later, missing)), atol=1e-4)
 
 
+def test_a_column_that_numbers_the_recordings_takes_no_state():
+    states, y = simulate()
+    frame = pd.DataFrame({"signal": y, "animal": np.arange(LENGTH) // 600})
+    fitted = jhmm.fit([group for _, group in frame.groupby("animal")], 2)
+    assert accuracy(fitted.model, frame, states) > 0.95 and "column 'animal'" in fitted.notes[0]
+
+
 def test_smooth_channels_do_not_take_one_state_of_three():
     states, y = simulate([stats.norm(mean) for mean in (0, 2, 9)], 0.02 + 0.94 * np.eye(3))
     y = np.c_[y, autoregression(0.98, np.random.default_rng(0), 2)]

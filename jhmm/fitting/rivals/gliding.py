@@ -9,13 +9,14 @@ import scipy
 
 from jhmm.fitting.rivals.measures import HELD, SLACK, memory, merit, on_copies, stateless
 from jhmm.fitting.search import Candidate, Choice, Layout, Search
+from jhmm.observations import Observations
 
 NOTE = (
-    "A likelier model was passed over. Its states only cut what moves smoothly into levels: {}. The states "
+    "A likelier model was passed over. Its states only cut what moves slowly into levels: {}. The states "
     "were found in the other columns, and all have the same density there."
 )
 ROUGH = 0.65  # one less the autocorrelation within states, from which a channel cannot glide
-SMALL, OFTEN = 0.4, 0.42  # a channel glides if it makes so small a share of a jump at so many of the changes
+SMALL, OFTEN = 0.4, 0.33  # a channel glides if it makes so small a share of a jump at so many of the changes
 DRAWS = 256  # from each state, to find the size of a jump
 SEARCHES = 3  # at most, since the states may turn to the next smoothest channel
 SLIGHT = 0.1  # a share of the smooth channels' memory that is too small to give them up for
@@ -58,10 +59,11 @@ def _graft(search: Search, found: Candidate, pooled: Candidate, ignored: np.ndar
 def _with_gliding(search: Search, candidate: Candidate, ignored: np.ndarray) -> np.ndarray | None:
     """`ignored (D,)` and the smoothest channels that glide, down to one that the states rest on; or None."""
     roughness = 1 - np.average(candidate.autocorrelation.clip(0), axis=1, weights=candidate.pairs + 1e-9)
+    roughness[ordered := _one_way(search.given)] = 0
     glides = ~ignored & (roughness < ROUGH)
     if not glides.any():
         return None
-    glides &= _stillness(search.rows, search.smooth(candidate).argmax(axis=1)) > OFTEN
+    glides &= ordered | (_stillness(search.rows, search.smooth(candidate).argmax(axis=1)) > OFTEN)
     least, whole = roughness[~ignored].max() / 3, memory(search, candidate)
     for limit in np.unique(roughness[glides].clip(least)):
         more = ignored | (glides & (roughness <= limit))
@@ -69,6 +71,14 @@ def _with_gliding(search: Search, candidate: Candidate, ignored: np.ndarray) -> 
         if not more.all() and memory(rest, rest.evaluate(candidate)) < (1 - SLIGHT) * whole - SLACK:
             return more
     return None
+
+
+def _one_way(y: Observations) -> np.ndarray:
+    """Which channels never turn back within a sequence, such as a year or a recording's number, `(D,)`."""
+    rises, falls = (
+        np.concatenate([x - peak.accumulate(x) for x in y.sequences]) for peak in (np.fmin, np.fmax)
+    )
+    return ~((rises > 0).any(axis=0) & (falls < 0).any(axis=0))
 
 
 def _stillness(rows: np.ndarray, path: np.ndarray) -> np.ndarray:
