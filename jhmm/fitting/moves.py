@@ -62,7 +62,7 @@ class Moves:
         # A state that holds two shows it in its shape or, if they last, in the order of its values.
         lasting = -sizes * np.log1p(-(autocorrelation(self.sums.emissions, first).clip(0) ** 2))
         gains = _bisect(weights[..., first:], self.positions)[0] + lasting
-        promising = np.argsort(-gains.max(axis=0) - 4 * sizes / sizes.mean())
+        promising = np.argsort(-gains.max(axis=0) - 4 * sizes / (sizes.mean() + 1e-9))
         options: list[tuple[float, int, int, int]] = []
         for rank, (kept, freed) in enumerate(self.merges(np.ones(size, bool))[:count]):
             others = [k for k in promising if k not in (kept, freed)]

@@ -119,6 +119,12 @@ def test_gaps_and_ragged_sequences():
     np.testing.assert_allclose(model.initial @ model.transition, model.initial, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_sequences_of_one_step_are_a_mixture():
+    states, y = simulate([stats.norm(mean) for mean in (0, 6)], length=100)
+    assert accuracy(jhmm.fit(y[:, None, None], 2).model, y[:, None, None], states[:, None]) > 0.97
+
+
 def test_one_state_is_a_density_estimate():
     y = stats.gamma(2).rvs(LENGTH, random_state=0)
     assert jhmm.fit(y, 1).log_likelihood == pytest.approx(stats.gamma(2).logpdf(y).sum(), abs=8)

@@ -9,17 +9,16 @@ import scipy
 
 from jhmm.fitting.rivals.measures import HELD, SLACK, memory, merit, on_copies, stateless
 from jhmm.fitting.search import Candidate, Choice, Layout, Search
-from jhmm.observations import Observations
 
 NOTE = (
     "A likelier model was passed over. Its states only cut what moves slowly into levels: {}. The states "
     "were found in the other columns, and all have the same density there."
 )
-ROUGH = 0.65  # one less the autocorrelation within states, from which a channel cannot glide
+ROUGH = 0.65  # the roughness from which a channel cannot glide
 SMALL, OFTEN = 0.4, 0.33  # a channel glides if it makes so small a share of a jump at so many of the changes
 DRAWS = 256  # from each state, to find the size of a jump
 SEARCHES = 3  # at most, since the states may turn to the next smoothest channel
-SLIGHT = 0.1  # a share of the smooth channels' memory that is too small to give them up for
+SLIGHT = 0.1  # the most that smooth channels' memory counts for; smoother ones' counts by their roughness
 RELATED = 0.2  # the share of a channel's variance between states from which it tells something of them
 
 
@@ -35,10 +34,12 @@ def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
     if found is candidate or _explained(search.rows[:, ignored], rest.smooth(found)) > RELATED:
         return None
     found, own = rest.polish(found), rest.evaluate(candidate)
-    whole = memory(search, candidate)
-    longer = SLIGHT * whole + (1 - SLIGHT) * memory(rest, own) + SLACK < memory(rest, found) < whole
+    whole, old, new = memory(search, candidate), memory(rest, own), memory(rest, found)
+    worth = min(SLIGHT, _roughness(search, candidate)[ignored].max()) * (whole - old)
+    if not old + worth + SLACK < new < whole:
+        return None
     pooled = stateless(search, search.pooled_layout(), size)
-    if not longer or merit(rest, found) < max(merit(rest, own), merit(rest, rest.evaluate(pooled))) + SLACK:
+    if merit(rest, found) < max(merit(rest, own), merit(rest, rest.evaluate(pooled))) + SLACK:
         return None
     names = ", ".join(map(search.given.label, np.flatnonzero(ignored).tolist()))
     return Choice(_graft(search, found, pooled, ignored), NOTE.format(names), HELD)
@@ -58,12 +59,11 @@ def _graft(search: Search, found: Candidate, pooled: Candidate, ignored: np.ndar
 
 def _with_gliding(search: Search, candidate: Candidate, ignored: np.ndarray) -> np.ndarray | None:
     """`ignored (D,)` and the smoothest channels that glide, down to one that the states rest on; or None."""
-    roughness = 1 - np.average(candidate.autocorrelation.clip(0), axis=1, weights=candidate.pairs + 1e-9)
-    roughness[ordered := _one_way(search.given)] = 0
+    roughness = _roughness(search, candidate)
     glides = ~ignored & (roughness < ROUGH)
     if not glides.any():
         return None
-    glides &= ordered | (_stillness(search.rows, search.smooth(candidate).argmax(axis=1)) > OFTEN)
+    glides &= (roughness == 0) | (_stillness(search.rows, search.smooth(candidate).argmax(axis=1)) > OFTEN)
     least, whole = roughness[~ignored].max() / 3, memory(search, candidate)
     for limit in np.unique(roughness[glides].clip(least)):
         more = ignored | (glides & (roughness <= limit))
@@ -73,12 +73,15 @@ def _with_gliding(search: Search, candidate: Candidate, ignored: np.ndarray) -> 
     return None
 
 
-def _one_way(y: Observations) -> np.ndarray:
-    """Which channels never turn back within a sequence, such as a year or a recording's number, `(D,)`."""
-    rises, falls = (
-        np.concatenate([x - peak.accumulate(x) for x in y.sequences]) for peak in (np.fmin, np.fmax)
-    )
-    return ~((rises > 0).any(axis=0) & (falls < 0).any(axis=0))
+def _roughness(search: Search, candidate: Candidate) -> np.ndarray:
+    """One less each channel's autocorrelation within the states, `(D,)`.
+
+    It is 0 for one that never turns back within a sequence, such as a year or a recording's number.
+    """
+    sequences = search.given.sequences
+    rises, falls = (np.concatenate([x - end.accumulate(x) for x in sequences]) for end in (np.fmin, np.fmax))
+    correlation = np.average(candidate.autocorrelation.clip(0), axis=1, weights=candidate.pairs + 1e-9)
+    return (1 - correlation) * ((rises > 0).any(axis=0) & (falls < 0).any(axis=0))
 
 
 def _stillness(rows: np.ndarray, path: np.ndarray) -> np.ndarray:

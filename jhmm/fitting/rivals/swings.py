@@ -32,10 +32,8 @@ def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
     if not correlated or measures.forgetful(search, candidate):
         return None
     merit, size = functools.cache(functools.partial(measures.merit, search)), len(candidate.shares)
-    floor, memory = (
-        merit(measures.stateless(search, candidate.layout, size)),
-        measures.memory(search, candidate),
-    )
+    floor = merit(measures.stateless(search, candidate.layout, size))
+    memory = measures.memory(search, candidate)
     if merit(candidate) > floor + 2 * KEPT * memory:
         return None
     rng = np.random.default_rng(seed)
