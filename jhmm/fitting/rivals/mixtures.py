@@ -43,26 +43,26 @@ def rival(search: Search, mixture: Candidate, seed: int) -> Choice | None:
     entrants = ((_uncoupled(start), layout) for start, layout in search.starts(size, seed, spectral=False))
     found = thinned.rearrange(thinned.settle(thinned.race(entrants)))
     own = thinned.run(_uncoupled(mixture.run.parameters), mixture.layout, 0)
-    longer = memory(thinned, found) - MARGIN * max(memory(thinned, own), 0)
-    if min(longer, found.score - own.score) < SLACK:
+    lasting = memory(thinned, found)
+    if min(lasting - MARGIN * max(memory(thinned, own), 0), found.score - own.score) < SLACK:
         return None
     parameters, weights, codes = found.run.parameters, search.smooth(found), search.codes
     shapes = estimation.couple(
         cells, [parameters.emissions], codes, weights, cells.histograms(codes, weights)
     )
     coupled = search.run(parameters._replace(emissions=shapes), found.layout, 0)
-    return Choice(coupled, NOTE, HELD) if _outlasts(search, coupled, mixture) else None
+    return Choice(coupled, NOTE, HELD) if _outlasts(search, coupled, mixture, lasting / len(copies)) else None
 
 
-def _outlasts(search: Search, rival: Candidate, mixture: Candidate) -> bool:
+def _outlasts(search: Search, rival: Candidate, mixture: Candidate, least: float) -> bool:
     """Whether the rival has more memory on the whole steps too, and not just by following smooth noise.
 
     Many dependent channels make each step look decisive, which hides memory. So this asks for more only if
-    `mixture` has a lasting state to lose.
+    `mixture` has a lasting state to lose, and credits the rival with the `least` that one channel shows.
     """
     new, old = (memory(search, candidate) for candidate in (rival, mixture))
-    left = gain(search, rival)
-    explained = left > KEPT * new + SLACK and old + gain(search, mixture) > MARGIN * (new + left)
+    own, left = max(new, least), gain(search, rival)
+    explained = left > KEPT * own + SLACK and old + gain(search, mixture) > MARGIN * (own + left)
     return (new > old or _randomness(mixture).min() > SUSPECT) and not explained
 
 
