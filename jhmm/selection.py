@@ -1,7 +1,9 @@
 """Choosing the number of states by held-out likelihood."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,35 +76,38 @@ def select_states(
     sizes = _check_candidates(candidates)
     check_count("folds", folds, least=2)
     check_count("seed", seed, least=0)
-    whole = Data.read(y, states, covariates).in_memory().first
-    blocks = _blocks(whole)
+    data = Data.read(y, states, covariates).in_memory()
+    whole, blocks = data.first, _blocks(data.first)
 
     def fit_to(part: Part, size: int) -> Fit:
         return fit(part.y, size, states=part.known, covariates=part.covariates, seed=seed, **options)
 
-    fits = {sizes[0]: fit_to(whole, sizes[0])}  # first, so that bad input gets the message of `fit`
-    if len(blocks) < 2 * folds or fits[sizes[0]].steps < 4 * sizes[-1]:
-        raise ValueError(f"y has {fits[sizes[0]].steps} observed steps: too few to hold any out")
-    fits |= {size: fit_to(whole, size) for size in sizes[1:]}
+    first = fit_to(whole, sizes[0])  # now, so that bad input gets the message of `fit`
+    if len(blocks) < 2 * folds or first.steps < 4 * sizes[-1]:
+        raise ValueError(f"y has {first.steps} observed steps: too few to hold any out")
+    fits = dict(zip(sizes, [first, *data.each(partial(fit_to, whole), sizes[1:])], strict=True))
 
     turns = np.tile(np.arange(folds), (-(-len(blocks) // folds), 1))
     turns = np.random.default_rng(seed).permuted(turns, axis=1).ravel()[: len(blocks)]
-    kept, scores = _indispensable(whole.y.rows, fits[sizes[0]]), np.zeros((len(sizes), len(blocks)))
-    for fold in range(folds):
+    kept = _indispensable(whole.y.rows, first)
+
+    def held_out(task: tuple[int, int]) -> np.ndarray:
+        size, fold = task
         spans = [block for block, turn in zip(blocks, turns, strict=True) if turn == fold]
         hidden = _covered(whole.y, spans) & ~kept
         training = Part(_blank(whole.y, hidden, np.nan), _blank(whole.known, hidden, -1), whole.covariates)
         test = dataclasses.replace(whole, y=_blank(whole.y, ~hidden, np.nan)).cut(spans)
-        for row, size in enumerate(sizes):
-            trained = fit_to(training, size)
-            model = dataclasses.replace(trained.model, initial=trained.shares)  # a block starts anywhere
-            scores[row, turns == fold] = model.log_likelihood(test.y, covariates=test.covariates)
+        trained = fit_to(training, size)
+        model = dataclasses.replace(trained.model, initial=trained.shares)  # a block starts anywhere
+        return model.log_likelihood(test.y, covariates=test.covariates)
 
+    scores = np.concatenate(list(data.each(held_out, itertools.product(sizes, range(folds)))), dtype=float)
+    scores = scores.reshape(len(sizes), len(blocks))
     totals = scores.sum(1)
     errors = np.sqrt(len(blocks)) * (scores[:, None] - scores[None]).std(-1, ddof=1)
     # Chance alone often passes a standard error, however much data there is; log n grows with it. AIC
     # estimates the same gain from other fits, so that one unlucky fold cannot add a state.
-    price = np.log(fits[sizes[0]].steps) * -np.subtract.outer(sizes, sizes)
+    price = np.log(first.steps) * -np.subtract.outer(sizes, sizes)
     gains, aic = totals[None] - totals[:, None], np.array([fits[size].aic for size in sizes])
     beaten = np.triu((gains > np.maximum(errors, price)) & (aic[:, None] - aic[None] > 2 * price)).any(1)
     return Selection(

@@ -5,6 +5,7 @@ over the data is a look-up and a histogram, and rounded values cannot draw a den
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -70,6 +71,7 @@ class Cells:
     values: list[np.ndarray]  # each channel's sorted and untied sample
     reference: np.ndarray
     nodes: int
+    _ends: dict[tuple[int, Coordinate], np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, rows: np.ndarray, channels: Channels, nodes: int) -> "Cells":
@@ -105,27 +107,37 @@ class Cells:
             [[np.bincount(column, w, size) for w in weights.T] for column in codes.T.astype(np.intp)]
         )
 
-    def candidates(self, d: int) -> list[Coordinate]:
-        found = candidates(self.values[d], self.channels.bounds(d), self.channels.kinds[d])
-        return found[:1] if self.channels.kinds[d] == "categorical" else found
+    @functools.cached_property
+    def candidates(self) -> list[list[Coordinate]]:
+        """The coordinates worth trying in each channel, the linear one first."""
+        return [
+            candidates(values, self.channels.bounds(d), kind)[: 1 if kind == "categorical" else None]
+            for d, (values, kind) in enumerate(zip(self.values, self.channels.kinds, strict=True))
+        ]
+
+    @functools.cached_property
+    def background(self) -> np.ndarray:
+        """What the density that all states share adds to each cell's probability, `(D, C)`."""
+        ends = [self.positions(*pair) for pair in enumerate(unstack(self.channels.background))]
+        return self.channels.contamination * np.diff(ends) + 1e-25
 
     def positions(self, d: int, coordinate: Coordinate) -> np.ndarray:
         """The ends of channel d's cells in one channel's coordinate, `(C + 1,)`."""
-        return np.maximum.accumulate(np.r_[0, coordinate(self.edges[d])[0], 1])
+        if (d, coordinate) not in self._ends:
+            self._ends[d, coordinate] = np.maximum.accumulate(np.r_[0, coordinate(self.edges[d])[0], 1])
+        return self._ends[d, coordinate]
 
     def table(self, coordinates: dict[int, Coordinate]) -> Table:
         """The table for these channels in these coordinates. Between nodes the density is a straight line."""
-        overlaps, backgrounds, share = [], [], self.channels.contamination
-        broad = unstack(self.channels.background)
-        for d, coordinate in coordinates.items():
-            u = np.clip(
-                self.positions(d, coordinate)[:, None] * (self.nodes - 1) - np.arange(self.nodes), -1, 1
-            )
-            below = u - u * abs(u) / 2
-            overlaps.append(np.diff(below, axis=0) * ((1 - share) / (below[-1] - below[0])))
-            backgrounds.append(share * np.diff(self.positions(d, broad[d])) + 1e-25)
-        overlap = np.stack(overlaps)
-        return Table(overlap, overlap.mT, np.stack(backgrounds), self.reference[list(coordinates)])
+        chosen = list(coordinates)
+        overlap = np.stack([self._overlap(self.positions(*pair)) for pair in coordinates.items()])
+        return Table(overlap, overlap.mT, self.background[chosen], self.reference[chosen])
+
+    def _overlap(self, ends: np.ndarray) -> np.ndarray:
+        """Each node's share in each cell, `(C, G)`."""
+        u = np.clip(ends[:, None] * (self.nodes - 1) - np.arange(self.nodes), -1, 1)
+        below = u - u * abs(u) / 2
+        return np.diff(below, axis=0) * ((1 - self.channels.contamination) / (below[-1] - below[0]))
 
 
 @pytree

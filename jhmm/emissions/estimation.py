@@ -142,7 +142,7 @@ def blur(cells: Cells, table: Table, histograms: Histograms, covariance: np.ndar
 def plainest(cells: Cells, d: int, counts: np.ndarray, repeats: float = 1.0) -> list[Coordinate]:
     """Channel d's coordinates, from the one in which the states' `counts (K, C)` look most Gaussian."""
     return sorted(
-        cells.candidates(d),
+        cells.candidates[d],
         key=lambda c: repeats * c.cost - _gaussian_fit(cells.positions(d, c), counts, cells.nodes),
     )
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -14,10 +14,14 @@ from jhmm.datasets import release
 from jhmm.fitting.objective import Batch
 from jhmm.inference.batching import batch_axes
 from jhmm.observations import Names, Observations, is_traced, parse, parse_like
+from jhmm.threads import on_threads
 from jhmm.transitions import Regression
 
 PIECE = 1_280_000  # steps times channels in memory at a time
 WINDOW = 384
+BRIEF = 100_000  # steps, up to which there is room for several runs at once
+THREADS = 4  # any more would wait for the interpreter
+T = TypeVar("T")
 
 
 class Span(NamedTuple):
@@ -223,6 +227,11 @@ class Data:
     def in_memory(self) -> "Data":
         parts = list(self.parts())
         return Data.of(parts[0] if len(parts) == 1 else _concatenate(parts), sharding=self.sharding)
+
+    def each(self, work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+        """`map` for work on this data, on several cores unless it is long or its devices keep in step."""
+        alone = self.streamed or self.sharding is not None or self.steps > BRIEF
+        return on_threads(work, items, 1 if alone else THREADS)
 
     def place(self, batch: Batch) -> Batch:
         """`batch` on the devices, its sequences spread over them as those of y were."""

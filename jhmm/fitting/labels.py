@@ -39,7 +39,7 @@ SHIFTED = (
 
 def defer(search: Search, candidate: Candidate) -> Choice | None:
     """A fit that follows the labels, if `candidate` explains their steps worse than chance."""
-    data, size = search.runner.data, len(candidate.run.parameters.initial)
+    data, size = search.data, len(candidate.run.parameters.initial)
     known = data.first.labels
     if known.min() >= 0 or np.bincount(known[known >= 0], minlength=size).min() < ENOUGH_LABELS:
         return None
@@ -70,7 +70,7 @@ def _polish(search: Search, candidate: Candidate) -> Candidate:
 
 def _align(search: Search, own: Candidate) -> tuple[Search, float, float]:
     """The search with every step labelled by a model with offsets, and the discord before and after."""
-    part, transition = search.runner.data.first, own.run.parameters.transition
+    part, transition = search.data.first, own.run.parameters.transition
     codes = search.codes
     t = _coordinates(search, _plainest(search, own.run.statistics.emissions.weights), codes)
     ends, longest = part.y.lengths.cumsum(), max(SHORTEST, len(t) // OFFSETS)
@@ -93,7 +93,7 @@ def _widen(search: Search, plain: Candidate) -> Candidate:
     The chain counts each step as fresh evidence, so a slight shift that lasts passes for a change of state.
     The blurred states are safe to lend to the unlabelled steps, so a second round learns from those too.
     """
-    blind, sums = search.on(search.runner.data.unlabelled()), plain.run.statistics.emissions
+    blind, sums = search.on(search.data.unlabelled()), plain.run.statistics.emissions
 
     def path_loss(candidate: Candidate) -> float:
         """-log p(labels | values)."""
@@ -126,7 +126,7 @@ def _judge(search: Search, candidate: Candidate) -> tuple[float, int]:
 
     Unlike the path's loss, this one punishes vague states.
     """
-    part, probs = search.runner.data.first, search.smooth(candidate)
+    part, probs = search.data.first, search.smooth(candidate)
     steps = np.flatnonzero(part.labels >= 0)
     right = np.count_nonzero(probs.argmax(axis=1) == part.labels)
     return -float(np.log(probs[steps, part.labels[steps]] + 1e-12).sum()), int(right)

@@ -21,6 +21,7 @@ from jhmm.fitting.scratch import SURVEYED, check_limits
 from jhmm.fitting.search import Layout, Search
 from jhmm.model import HMM
 from jhmm.observations import shift
+from jhmm.threads import serial_blas
 
 SINGULAR = (
     "EM took the place of gradients. One channel nearly follows from the others, so the joint optimum "
@@ -28,6 +29,7 @@ SINGULAR = (
 )
 
 
+@serial_blas
 def refine(
     model: HMM,
     y: Any,

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -79,32 +79,19 @@ class Runner:
 
     def run(self, parameters: Parameters, iterations: int, tolerance: float, **changes: Any) -> em.Run:
         """EM from `parameters`. The result is on the host, and its history starts with their objective."""
-        return self.launch(parameters, iterations, tolerance, **changes)()
-
-    def launch(
-        self, parameters: Parameters, iterations: int, tolerance: float, **changes: Any
-    ) -> Callable[[], em.Run]:
-        """Set `run` going on the device, and give the function that waits for its result."""
         problem, climb = self.problem(**changes), self._climb if self.streamed else em.climb
         chunk = int(
             np.clip(np.inf if self.streamed else WORK / self.data.steps / self.width, 32, em.MAX_PASSES)
         )
-
-        def wait(run: em.Run) -> em.Run:
-            history = np.zeros(0)
-            while True:
-                run = to_host(run)
-                self.bar.update(0 if self.streamed else int(run.passes))
-                history = np.r_[history[:-1], run.history[: run.passes]]
-                if run.converged or len(history) > iterations:
-                    return run._replace(history=history, passes=len(history))
-                run = climb(
-                    run.parameters, problem, min(chunk, iterations + 2 - len(history)), float(tolerance)
-                )
-
-        return functools.partial(
-            wait, climb(parameters, problem, min(chunk, iterations + 1), float(tolerance))
-        )
+        history = np.zeros(0)
+        while True:
+            history = history[:-1]  # the next pass repeats it
+            passes = min(chunk, iterations + 1 - len(history))
+            run = to_host(climb(parameters, problem, passes, float(tolerance)))
+            self.bar.update(0 if self.streamed else int(run.passes))
+            parameters, history = run.parameters, np.r_[history, run.history[: run.passes]]
+            if run.converged or len(history) > iterations:
+                return run._replace(history=history, passes=len(history))
 
     def sweep(self, parameters: Parameters, problem: Problem, function: Any = None) -> Any:
         """The statistics of streamed data, added up in float64. A cut sequence hands on its filtered law."""

@@ -15,6 +15,7 @@ from jhmm.fitting.rivals import peaks
 from jhmm.fitting.runner import Runner, progress_bar
 from jhmm.fitting.search import Candidate, Choice, Search
 from jhmm.observations import Origin, as_origin, choose_origin
+from jhmm.threads import serial_blas
 from jhmm.transitions import Regression
 
 MAX_CHANNELS = 20
@@ -22,6 +23,7 @@ MAX_STATES = 50
 SURVEYED = 2**17  # rows that the channels' kinds and cells are found from
 
 
+@serial_blas
 def fit(
     y: Any,
     num_states: int,

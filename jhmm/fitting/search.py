@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,7 @@ from jhmm.fitting.objective import Parameters
 from jhmm.fitting.runner import Runner
 from jhmm.model import HMM
 from jhmm.observations import Observations, shift
+from jhmm.threads import lazy
 
 SAMPLE = 49_152  # steps that the search sees
 ROUNDS = ((18, 9), (12, 3), (30, 1))  # of the race: iterations, and how many go on
@@ -47,7 +48,7 @@ class Layout(NamedTuple):
     @classmethod
     def straight(cls, cells: Cells) -> "Layout":
         """In which a simple shape is a Gaussian in the values themselves."""
-        return cls.of(cells, [cells.candidates(d)[0] for d in range(len(cells.edges))])
+        return cls.of(cells, [choices[0] for choices in cells.candidates])
 
     def assess(self, shapes: Shapes, histograms: Histograms, simple: bool = False) -> Assessment:
         tolls = np.array([estimation.toll(self.cells, *pair) for pair in enumerate(self.coordinates)])
@@ -65,7 +66,7 @@ class Candidate:
     layout: Layout
     simple: bool
 
-    @functools.cached_property
+    @lazy
     def assessment(self) -> Assessment:
         return self.layout.assess(self.run.parameters.emissions, self.run.statistics.emissions, self.simple)
 
@@ -103,6 +104,10 @@ class Candidate:
     def promise(self) -> float:
         """The score to expect once retuned."""
         return self.score + np.nansum(self.assessment.gain)
+
+    def passes(self, score: float) -> bool:
+        """Whether its own is higher. The value alone often says no, which spares an assessment."""
+        return self.run.value + CREDIT * self.serial > score and self.score > score
 
     def resembles(self, other: "Candidate") -> bool:
         """Whether both seem to be at one optimum, however its states are numbered."""
@@ -143,8 +148,12 @@ class Search:
     simple: bool = False  # whether every shape stays Gaussian
 
     @property
+    def data(self) -> Data:
+        return self.runner.data
+
+    @property
     def given(self) -> Observations:
-        return self.runner.data.first.y
+        return self.data.first.y
 
     @functools.cached_property
     def rows(self) -> np.ndarray:
@@ -159,25 +168,12 @@ class Search:
         return starts.parameters(guess, self.cells, layout.table, self.codes)
 
     def run(self, parameters: Parameters, layout: Layout, iterations: int, **rules: Any) -> Candidate:
-        return self.launch(parameters, layout, iterations, **rules)()
-
-    def launch(
-        self, parameters: Parameters, layout: Layout, iterations: int, **rules: Any
-    ) -> Callable[[], Candidate]:
-        """Set `run` going on the device, and give the function that waits for its result."""
         rules = {"table": layout.placed, "monotone": not parameters.emissions.coupled} | rules
-        tolerance = max(TOLERANCE, 1e-7 * self.runner.data.steps)  # float32 resolves no smaller gain
-        launched = self.runner.launch(parameters, min(iterations, self.limit), tolerance, **rules)
-
-        def wait() -> Candidate:
-            run = launched()
-            sizes = run.statistics.first + run.statistics.moves.sum(axis=0)
-            fitted = run.parameters._replace(
-                emissions=dataclasses.replace(run.parameters.emissions, sizes=sizes)
-            )
-            return Candidate(run._replace(parameters=fitted), layout, self.simple)
-
-        return wait
+        tolerance = max(TOLERANCE, 1e-7 * self.data.steps)  # float32 resolves no smaller gain
+        run = self.runner.run(parameters, min(iterations, self.limit), tolerance, **rules)
+        sizes = run.statistics.first + run.statistics.moves.sum(axis=0)
+        fitted = run.parameters._replace(emissions=dataclasses.replace(run.parameters.emissions, sizes=sizes))
+        return Candidate(run._replace(parameters=fitted), layout, self.simple)
 
     def evaluate(self, candidate: Candidate) -> Candidate:
         """The same model, judged on this search's data."""
@@ -194,8 +190,8 @@ class Search:
 
     def sampled(self) -> "Search":
         """The same search on a sample, if the data is long."""
-        sample = self.runner.data.sample(SAMPLE)
-        return self if sample is self.runner.data else self.on(sample)
+        sample = self.data.sample(SAMPLE)
+        return self if sample is self.data else self.on(sample)
 
     def settle(self, candidate: Candidate, rounds: int = 4, enough: float = 0.3) -> Candidate:
         """Alternate between choosing smoothness and EM, until there is not `enough` left to gain."""
@@ -207,7 +203,7 @@ class Search:
 
     def polish(self, winner: Candidate) -> Candidate:
         """All of the search that follows the race."""
-        candidate, known = self.reshape(self.settle(winner)), self.runner.data.first.labels
+        candidate, known = self.reshape(self.settle(winner)), self.data.first.labels
         if len(candidate.shares) in (1, len(np.unique(known[known >= 0]))):
             return candidate
         moved = self.rearrange(candidate)
@@ -216,7 +212,7 @@ class Search:
     def starts(
         self, size: int, seed: int, spectral: bool, layout: Layout | None = None
     ) -> Iterable[tuple[Parameters, Layout]]:
-        cells, part, rows = self.cells, self.runner.data.first, self.rows
+        cells, part, rows = self.cells, self.data.first, self.rows
         layout = layout or self.pooled_layout()
         guesses: Iterable[starts.Guess] = starts.guesses(
             rows,
@@ -236,15 +232,14 @@ class Search:
         return ((self.imply(guess, layout), layout) for guess in guesses)
 
     def race(self, entrants: Iterable[tuple[Parameters, Layout]]) -> Candidate:
-        """Run all for a little while, and fewer and fewer for longer. Of those that meet, one goes on.
+        """Run all for a little while, and fewer and fewer for longer. Of those that meet, one goes on."""
 
-        The device runs a round's entrants back to back, while the host prepares and judges the others.
-        """
+        def advance(iterations: int, entrant: tuple[Parameters, Layout]) -> Candidate:
+            return self.run(*entrant, iterations)
+
         for iterations, places in ROUNDS:
-            field: dict[Candidate, float] = {}
-            for wait in [self.launch(*entrant, iterations) for entrant in entrants]:
-                if not any(map((candidate := wait()).resembles, field)):
-                    field[candidate] = candidate.promise
+            runs = self.data.each(functools.partial(advance, iterations), entrants)
+            field = dict(self.data.each(lambda candidate: (candidate, candidate.promise), _distinct(runs)))
             leaders = sorted(field, key=field.__getitem__, reverse=True)[:places]
             if len(leaders) == 1:
                 break
@@ -255,11 +250,11 @@ class Search:
         """Try the coordinates in which the present states look simplest."""
         sums, parameters = candidate.run.statistics, candidate.run.parameters
         channels, size = sums.emissions.weights.shape[:2]
-        affordable, discernible = max(2, 160 // (channels * size)), 3 + self.runner.data.steps // 150
+        affordable, discernible = max(2, 160 // (channels * size)), 3 + self.data.steps // 150
         limits = min(affordable, discernible), 2 if channels == 1 else 1
-        ranked = [
-            estimation.rank_coordinates(self.cells, d, sums.emissions, *limits) for d in range(channels)
-        ]
+        ranked = self.data.each(
+            lambda d: estimation.rank_coordinates(self.cells, d, sums.emissions, *limits), range(channels)
+        )
         tried = [candidate]
         for choice in zip(*ranked, strict=True):
             coordinates, singles = map(list, zip(*choice, strict=True))
@@ -275,21 +270,23 @@ class Search:
         """Merge two states and split another, for as long as that pays."""
         size = len(candidate.run.parameters.initial)
         for _ in range(size):
-            for proposal in self._moves(candidate).proposals(
-                min(MOVES + size // 4, size * (size - 1) // 2 + 1)
-            ):
-                trial = self.run(proposal, candidate.layout, 12)
-                if trial.resembles(candidate):
-                    continue
-                trial = self.run(trial.retuned, candidate.layout, 12)
-                if trial.score > candidate.score - 3 * WORTHWHILE:
-                    trial = self.settle(trial, 2)
-                if trial.score > candidate.score + WORTHWHILE:
-                    candidate = trial
-                    break
-            else:
+            proposals = self._moves(candidate).proposals(min(MOVES + size // 4, size * (size - 1) // 2 + 1))
+            trials = self.data.each(functools.partial(self._improvement, candidate), proposals)
+            if (better := next(filter(None, trials), None)) is None:
                 break
+            candidate = better
         return candidate
+
+    def _improvement(self, candidate: Candidate, proposal: Parameters) -> Candidate | None:
+        """Where `proposal` climbs to, if that beats `candidate`."""
+        trial = self.run(proposal, candidate.layout, 12)
+        if trial.resembles(candidate):
+            return None
+        trial = self.run(trial.retuned, candidate.layout, 12)
+        if not trial.passes(candidate.score - 3 * WORTHWHILE):
+            return None
+        trial = self.settle(trial, 2)
+        return trial if trial.passes(candidate.score + WORTHWHILE) else None
 
     def spare(self, candidate: Candidate, price: float) -> list[int]:
         """States that can be merged into others, one by one, for less likelihood than the `price` of each."""
@@ -300,8 +297,9 @@ class Search:
             left = alive & (np.arange(len(alive)) != freed)
             rules = {"starts": left, "moves": np.tile(left, (len(left), 1))}
             trial = self.run(moves.merged(kept, freed), candidate.layout, 9, **rules)
-            if trial.evidence > candidate.evidence - 5 * price:
-                trial = self.run(trial.retuned, candidate.layout, 24, **rules)
+            if trial.run.value < (least := candidate.evidence - 5 * price) or trial.evidence < least:
+                break
+            trial = self.run(trial.retuned, candidate.layout, 24, **rules)
             if trial.evidence < candidate.evidence - price:
                 break
             candidate, alive = trial, left
@@ -316,8 +314,8 @@ class Search:
     def pooled_layout(self) -> Layout:
         """The coordinates that suit all steps as one state."""
         pooled = self.cells.histograms(self.codes, np.ones((len(self.codes), 1)))
-        trials = (
-            estimation.sift(self.cells, d, Histograms(pooled, pooled), 4, 1) for d in range(len(pooled))
+        trials = self.data.each(
+            lambda d: estimation.sift(self.cells, d, Histograms(pooled, pooled), 4, 1), range(len(pooled))
         )
         return Layout.of(self.cells, [best.coordinate for best, *_ in trials])
 
@@ -331,3 +329,11 @@ class Search:
             candidate.layout.table,
             (ends[:, 1:] + ends[:, :-1]) / 2,
         )
+
+
+def _distinct(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
+    seen: list[Candidate] = []
+    for candidate in candidates:
+        if not any(map(candidate.resembles, seen)):
+            seen.append(candidate)
+            yield candidate

@@ -38,7 +38,7 @@ def test_kinds_and_atoms_are_guessed(values, kind, atoms):
 def test_every_coordinate_increases_with_its_slope_and_tabulates_to_one(values):
     cells = Cells.of(values[:, None], describe(values), 256)
     y = np.quantile(cells.values[0], np.linspace(0.01, 0.99, 50))
-    for coordinate in cells.candidates(0):
+    for coordinate in cells.candidates[0]:
         step = 1e-6 * np.ptp(y)
         slope = (coordinate(y + step)[0] - coordinate(y - step)[0]) / (2 * step)
         np.testing.assert_allclose(np.exp(coordinate(y)[1]), slope, rtol=1e-3)

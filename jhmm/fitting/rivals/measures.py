@@ -28,7 +28,7 @@ def memory(search: Search, candidate: Candidate) -> float:
 
 
 def forgetful(search: Search, candidate: Candidate) -> bool:
-    return memory(search, candidate) < FAINT * search.runner.data.steps
+    return memory(search, candidate) < FAINT * search.data.steps
 
 
 def merit(search: Search, candidate: Candidate) -> float:

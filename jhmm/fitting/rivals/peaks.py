@@ -33,7 +33,7 @@ def start(search: Search, candidate: Candidate) -> Candidate | None:
     histograms, first = candidate.run.statistics.emissions.weights, cells.missing + 1
     if len(histograms) > 1 or len(transition) < 2 or any(shapes.periodic) or shapes.prior[:, :-1].any():
         return None
-    line, counts = cells.candidates(0)[0], histograms[0, :, first:]
+    line, counts = cells.candidates[0][0], histograms[0, :, first:]
     smooth = counts.sum(axis=1) @ candidate.layout.table.cell_probs(shapes.node_probs)[0] / counts.sum()
     shares = find_peaks(counts.sum(axis=0), smooth, cells.positions(0, line), len(transition))
     if shares is None:
