@@ -183,9 +183,9 @@ def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Runn
     _check_possible(first.run)
     best = pilot.reshape(pilot.settle(first))
     if pilot is not search:
-        best = search.run(best.retuned, best.layout, 6)
+        best = search.retune(search.run(best.run.parameters, best.layout, 3), 3)
     runner, sums = search.runner, best.run.statistics
-    like = smoothness.temper(best.retuned.emissions, sums.emissions)
+    like = smoothness.temper(best.run.parameters.emissions, sums.emissions)
     shapes = estimation.translate(parameters.emissions, layout.table, like, best.layout.table)
     return (
         runner.under(assembly.pool_moves(runner.rules, sums.moves)),

@@ -131,7 +131,7 @@ def _search(
     price = assembly.fewest_parameters(candidate.run.parameters.emissions) * np.log(steps) / 2
     spare = [] if labelled else sampled.spare(candidate, price)
     if sampled is not whole:
-        candidate = whole.settle(whole.run(candidate.retuned, candidate.layout, 15), 2)
+        candidate = whole.settle(whole.run(candidate.run.parameters, candidate.layout, 15), 2)
         spare = spare and whole.spare(candidate, price)
     candidate = whole.tempered(candidate)
     deferred = labels.defer(whole, candidate) if labelled and not _is_gaussian(whole.cells) else None

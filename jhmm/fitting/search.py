@@ -25,7 +25,8 @@ from jhmm.observations import Observations, shift
 from jhmm.threads import lazy
 
 SAMPLE = 49_152  # steps that the search sees
-ROUNDS = ((18, 9), (12, 3), (30, 1))  # of the race: iterations, and how many go on
+HEAT = 18  # iterations that every start gets
+ROUNDS = ((9, 12), (3, 30))  # that follow: how many go on, and for how many iterations
 TOLERANCE = 0.05
 MOVES = 4  # tried before the search gives up
 CREDIT = 0.3  # the share of what an autoregression would add that counts in a score
@@ -123,13 +124,11 @@ class Candidate:
         """The share of steps at which the state changes."""
         return float(1 - self.shares @ self.run.parameters.transition.diagonal())
 
-    @property
-    def retuned(self) -> Parameters:
-        """The parameters with the smoothness that their fit suggests."""
-        parameters = self.run.parameters
-        return parameters._replace(
-            emissions=dataclasses.replace(parameters.emissions, precision=self.assessment.precision)
-        )
+    def retuned(self, spared: Any = False) -> Parameters:
+        """The parameters with the smoothness that their fit suggests, but for `spared (D, K)` densities."""
+        shapes = self.run.parameters.emissions
+        precision = np.where(np.expand_dims(spared, -1), shapes.precision, self.assessment.precision)
+        return self.run.parameters._replace(emissions=dataclasses.replace(shapes, precision=precision))
 
 
 class Choice(NamedTuple):
@@ -193,12 +192,27 @@ class Search:
         sample = self.data.sample(SAMPLE)
         return self if sample is self.data else self.on(sample)
 
+    def retune(self, candidate: Candidate, iterations: int) -> Candidate:
+        """Run on with the smoothness that the fit suggests, except where that proves worse.
+
+        Laplace's approximation sees no information where a density is nil, so it can take a sharp edge for
+        one that is cheap to blur.
+        """
+        trial = self.run(candidate.retuned(), candidate.layout, iterations)
+        if trial.passes(candidate.score - CHANCE):
+            return trial
+        blurred = trial.assessment.freedom < candidate.assessment.freedom - 1
+        trial = self.run(candidate.retuned(blurred), candidate.layout, iterations)
+        return trial if trial.passes(candidate.score - CHANCE) else candidate
+
     def settle(self, candidate: Candidate, rounds: int = 4, enough: float = 0.3) -> Candidate:
         """Alternate between choosing smoothness and EM, until there is not `enough` left to gain."""
         for _ in range(rounds):
             if candidate.run.converged and candidate.assessment.gain.max() < enough:
                 break
-            candidate = self.run(candidate.retuned, candidate.layout, 60)
+            before, candidate = candidate, self.retune(candidate, 60)
+            if candidate.run.converged and candidate.score < before.score + enough:
+                break
         return candidate
 
     def polish(self, winner: Candidate) -> Candidate:
@@ -232,19 +246,18 @@ class Search:
         return ((self.imply(guess, layout), layout) for guess in guesses)
 
     def race(self, entrants: Iterable[tuple[Parameters, Layout]]) -> Candidate:
-        """Run all for a little while, and fewer and fewer for longer. Of those that meet, one goes on."""
+        """Run all for a little while, and fewer and fewer for longer."""
+        runs = self.data.each(lambda entrant: self.run(entrant[0], entrant[1], HEAT), entrants)
+        for places, iterations in ROUNDS:
+            if len(leaders := self._ranked(runs)[:places]) == 1:
+                return leaders[0]
+            runs = self.data.each(functools.partial(self.retune, iterations=iterations), leaders)
+        return self._ranked(runs)[0]
 
-        def advance(iterations: int, entrant: tuple[Parameters, Layout]) -> Candidate:
-            return self.run(*entrant, iterations)
-
-        for iterations, places in ROUNDS:
-            runs = self.data.each(functools.partial(advance, iterations), entrants)
-            field = dict(self.data.each(lambda candidate: (candidate, candidate.promise), _distinct(runs)))
-            leaders = sorted(field, key=field.__getitem__, reverse=True)[:places]
-            if len(leaders) == 1:
-                break
-            entrants = [(candidate.retuned, candidate.layout) for candidate in leaders]
-        return leaders[0]
+    def _ranked(self, runs: Iterable[Candidate]) -> list[Candidate]:
+        """From the most promising down. Of those that meet, one stays."""
+        field = dict(self.data.each(lambda candidate: (candidate, candidate.promise), _distinct(runs)))
+        return sorted(field, key=field.__getitem__, reverse=True)
 
     def reshape(self, candidate: Candidate) -> Candidate:
         """Try the coordinates in which the present states look simplest."""
@@ -282,7 +295,7 @@ class Search:
         trial = self.run(proposal, candidate.layout, 12)
         if trial.resembles(candidate):
             return None
-        trial = self.run(trial.retuned, candidate.layout, 12)
+        trial = self.run(trial.retuned(), candidate.layout, 12)
         if not trial.passes(candidate.score - 3 * WORTHWHILE):
             return None
         trial = self.settle(trial, 2)
@@ -299,7 +312,7 @@ class Search:
             trial = self.run(moves.merged(kept, freed), candidate.layout, 9, **rules)
             if trial.run.value < (least := candidate.evidence - 5 * price) or trial.evidence < least:
                 break
-            trial = self.run(trial.retuned, candidate.layout, 24, **rules)
+            trial = self.run(trial.retuned(), candidate.layout, 24, **rules)
             if trial.evidence < candidate.evidence - price:
                 break
             candidate, alive = trial, left

@@ -12,7 +12,7 @@ from jhmm.emissions.coordinate import stack
 from jhmm.fitting import starts
 from jhmm.fitting.rivals import measures
 from jhmm.fitting.rivals.measures import HELD, KEPT, SLACK
-from jhmm.fitting.search import ROUNDS, Candidate, Choice, Layout, Search
+from jhmm.fitting.search import HEAT, Candidate, Choice, Layout, Search
 
 NOTE = (
     "A likelier model was passed over. Its states only cut a drift into levels, which an autoregression "
@@ -42,7 +42,7 @@ def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
         for layout in (Layout.straight(search.cells), candidate.layout)
         for guess in starts.by_departures(search.rows, search.cells, stack(layout.coordinates), size, rng)
     )
-    early = max((search.run(*entrant, ROUNDS[0][0]) for entrant in entrants), key=merit)
+    early = max((search.run(*entrant, HEAT) for entrant in entrants), key=merit)
     own = measures.memory(search, early)
     if min(own, merit(early) - floor - KEPT * own, merit(early) - merit(candidate) - LEAD * memory) < SLACK:
         return None
@@ -55,6 +55,6 @@ def _real_within(search: Search, candidate: Candidate, other: Candidate) -> bool
     """Whether the states still add to an autoregression on the steps of the largest state of `other`."""
     inside = search.smooth(other).argmax(axis=1, keepdims=True) == other.shares.argmax()
     part = measures.on_copies(search, [np.where(inside, search.given.rows, np.nan)])
-    found = part.run(candidate.run.parameters, candidate.layout, ROUNDS[0][0])
+    found = part.run(candidate.run.parameters, candidate.layout, HEAT)
     floor = measures.merit(part, measures.stateless(part, found.layout, len(found.shares)))
     return measures.merit(part, found) > floor + SLACK
