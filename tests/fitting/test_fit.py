@@ -52,6 +52,18 @@ def test_hard_shapes(laws, transition, limit):
     assert np.median([error(jhmm.fit(y, 2).model, fresh, laws, transition) for y in training]) < limit
 
 
+@pytest.mark.parametrize("seed", [14, 18, 20, 29])
+def test_sharp_edges_are_never_smoothed_away(seed):
+    laws, transition = (
+        [stats.uniform(0, 3), stats.expon(1.5), stats.uniform(2.5, 4.5)],
+        0.04 + 0.88 * np.eye(3),
+    )
+    y = simulate(laws, transition, seed=seed)[1]
+    true = jhmm.log_likelihood(np.ones(3) / 3, transition, np.stack([law.logpdf(y) for law in laws], axis=1))
+    fitted = jhmm.fit(y, 3)
+    assert min(fitted.log_likelihood, jhmm.refine(fitted.model, y).log_likelihood) > true - 40
+
+
 def test_gaussian_data_gets_gaussian_states():
     assert jhmm.fit(simulate((stats.norm(), stats.norm(3, 2)))[1], 2).degrees_of_freedom < 7
 
