@@ -61,7 +61,7 @@ def assess(
         factor = np.take_along_axis(factors[..., 0], values.argmax(axis=-1, keepdims=True), axis=-1)
         variance, level, better = variance * factor, level * factor, values.max(axis=-1) > highest[numbers]
         chosen[numbers[better]], highest[numbers[better]] = variance[better], values.max(axis=-1)[better]
-        live = level[:, 0] >= 1  # the others are all but Gaussian
+        live = values.argmax(axis=-1) > 0  # the others are Gaussian
         if last or not live.any():
             break
         root = np.sqrt(factor)[..., None]
