@@ -154,6 +154,18 @@ def test_smooth_channels_do_not_take_one_state_of_three():
     assert accuracy(fitted.model, y, states) > 0.95 and "column 1, column 2" in fitted.notes[0]
 
 
+def test_a_noisy_drift_does_not_take_faint_states():
+    states, y = simulate([stats.norm(mean) for mean in (0, 1.5)])
+    y = np.c_[y, smooth_channel("noisy drift", np.random.default_rng(50))]
+    assert accuracy(jhmm.fit(y, 2).model, y, states) > 0.88
+
+
+def test_no_channel_is_ignored_for_another_as_smooth():
+    rng = np.random.default_rng(1)
+    shocks = rng.normal(size=(LENGTH, 3)) * np.exp(autoregression(0.95, rng, 3))
+    assert "column" not in "".join(jhmm.fit(signal.lfilter([1], [1, -0.9], shocks, axis=0), 3).notes)
+
+
 def test_a_smooth_channel_that_jumps_keeps_its_states():
     rng = np.random.default_rng(0)
     states, others = (chain(0.015 + 0.97 * np.eye(2), LENGTH, rng) for _ in range(2))

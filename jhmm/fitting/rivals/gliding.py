@@ -15,6 +15,7 @@ NOTE = (
     "were found in the other columns, and all have the same density there."
 )
 ROUGH = 0.65  # the roughness from which a channel cannot glide
+ROUGHER = 1.5  # than the ignored channels must another be, or its levels would only take the place of theirs
 SMALL, OFTEN = 0.4, 0.33  # a channel glides if it makes so small a share of a jump at so many of the changes
 DRAWS = 256  # from each state, to find the size of a jump
 SEARCHES = 3  # at most, since the states may turn to the next smoothest channel
@@ -25,9 +26,10 @@ RELATED = 0.2  # the share of a channel's variance between states from which it 
 def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
     """The states of the other channels, if those have lasting states that `candidate` misses."""
     ignored, rest, found = np.zeros(search.given.num_channels, bool), search, candidate
-    size = len(candidate.shares)
+    size, roughness = len(candidate.shares), _roughness(search, candidate)
     for _ in range(SEARCHES):
-        if (more := _with_gliding(rest, found, ignored)) is None:
+        more = _with_gliding(rest, found, ignored)
+        if more is None or roughness[~more].max() < min(ROUGH, ROUGHER * roughness[more].max()):
             break
         ignored, rest = more, _without(search, more)
         found = rest.race(rest.starts(size, seed, spectral=False))
@@ -35,7 +37,7 @@ def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
         return None
     found, own = rest.polish(found), rest.evaluate(candidate)
     whole, old, new = memory(search, candidate), memory(rest, own), memory(rest, found)
-    worth = min(SLIGHT, _roughness(search, candidate)[ignored].max()) * (whole - old)
+    worth = min(SLIGHT, roughness[ignored].max()) * (whole - old)
     if not old + worth + SLACK < new < whole:
         return None
     pooled = stateless(search, search.pooled_layout(), size)
