@@ -49,11 +49,12 @@ def test_each_step_is_scored_once_by_a_model_that_never_saw_it(monkeypatch):
     class Model:
         initial: object
         emissions: object
+        training: object
 
         def log_likelihood(self, y, covariates):
             seen = ~np.isnan(y.rows[:, 0])
             np.testing.assert_array_equal(covariates.rows[seen, 0], y.rows[seen, 0])
-            assert not np.isin(y.rows[:, 0], trained[-1]).any()
+            assert not np.isin(y.rows[:, 0], self.training).any()
             scored.extend(y.rows[seen, 0])
             return np.zeros(len(y))
 
@@ -61,7 +62,7 @@ def test_each_step_is_scored_once_by_a_model_that_never_saw_it(monkeypatch):
         assert y.names == ("a", "b") and y.lengths.tolist() == lengths and 0.5 in y.rows[:, 1]
         assert (states.rows[np.isnan(y.rows[:, 0]) & ~np.isnan(rows[:, 0])] == -1).all()
         trained.append(y.rows[:, 0])
-        return jhmm.Fit(Model(None, emissions), 0.0, True, np.zeros(1), 1.0, 395, np.ones(1))
+        return jhmm.Fit(Model(None, emissions, y.rows[:, 0]), 0.0, True, np.zeros(1), 1.0, 395, np.ones(1))
 
     monkeypatch.setattr(selection, "fit", fit)
     states = [np.zeros(n, int) for n in lengths]

@@ -62,10 +62,12 @@ def test_a_curve_between_channels_takes_no_state():
     assert matched(fitted.model, y, states) > 0.85 and "one channel a step" in str(fitted)
 
 
-@pytest.mark.parametrize(("channels", "ratio", "least"), [(2, 2.5, 0.9), (8, 1.7, 0.85)])
-def test_fat_tails_that_channels_share_do_not_blur_regimes_of_volatility(channels, ratio, least):
+@pytest.mark.parametrize(
+    ("channels", "ratio", "length", "least"), [(2, 2.5, LENGTH, 0.9), (8, 1.7, 1000, 0.85)]
+)
+def test_fat_tails_that_channels_share_do_not_blur_regimes_of_volatility(channels, ratio, length, least):
     laws = [stats.multivariate_t(shape=scale**2 * np.eye(channels), df=3) for scale in (1, ratio)]
-    states, y = simulate(laws, np.array([[0.98, 0.02], [0.02, 0.98]]))
+    states, y = simulate(laws, np.array([[0.98, 0.02], [0.02, 0.98]]), length)
     assert matched(jhmm.fit(y, 2).model, y, states) > least
 
 
