@@ -6,6 +6,7 @@ import pytest
 from scipy import signal, stats
 
 import jhmm
+from jhmm.fitting.rivals.gliding import worth_ignoring
 from tests.fitting.simulation import LENGTH, STICKY, accuracy, chain, matched, simulate
 
 
@@ -166,6 +167,13 @@ def test_no_channel_is_ignored_for_another_as_smooth():
     rng = np.random.default_rng(1)
     shocks = rng.normal(size=(LENGTH, 3)) * np.exp(autoregression(0.95, rng, 3))
     assert "column" not in "".join(jhmm.fit(signal.lfilter([1], [1, -0.9], shocks, axis=0), 3).notes)
+
+
+def test_related_channels_are_not_ignored_for_a_slight_gain():
+    """The figures are from twelve states of motion capture, where every joint moves smoothly."""
+    assert not worth_ignoring(whole=2910, old=2480, new=2774, related=0.16, roughness=0.12)
+    assert worth_ignoring(whole=2910, old=2480, new=2774, related=0.03, roughness=0.12)
+    assert worth_ignoring(whole=2910, old=50, new=2774, related=0.16, roughness=0.12)
 
 
 def test_a_smooth_channel_that_jumps_keeps_its_states():

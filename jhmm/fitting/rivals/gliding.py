@@ -33,18 +33,26 @@ def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
             break
         ignored, rest = more, _without(search, more)
         found = rest.race(rest.starts(size, seed, spectral=False))
-    if found is candidate or _explained(search.rows[:, ignored], rest.smooth(found)) > RELATED:
+    if found is candidate or (related := _explained(search.rows[:, ignored], rest.smooth(found))) > RELATED:
         return None
     found, own = rest.polish(found), rest.evaluate(candidate)
-    whole, old, new = memory(search, candidate), memory(rest, own), memory(rest, found)
-    worth = min(SLIGHT, roughness[ignored].max()) * (whole - old)
-    if not old + worth + SLACK < new < whole:
+    memories = memory(search, candidate), memory(rest, own), memory(rest, found)
+    if not worth_ignoring(*memories, related, roughness[ignored].max()):
         return None
     pooled = stateless(search, search.pooled_layout(), size)
     if merit(rest, found) < max(merit(rest, own), merit(rest, rest.evaluate(pooled))) + SLACK:
         return None
     names = ", ".join(map(search.given.label, np.flatnonzero(ignored).tolist()))
     return Choice(_graft(search, found, pooled, ignored), NOTE.format(names), HELD)
+
+
+def worth_ignoring(whole: float, old: float, new: float, related: float, roughness: float) -> bool:
+    """Whether the other channels' memory rises enough, from `old` to `new`, to give up that of the `whole`.
+
+    The less it rises, the less may the ignored channels be `related` to the new states.
+    """
+    worth = min(SLIGHT, roughness) * (whole - old)
+    return old + worth + SLACK < new < whole and related * new < RELATED * (new - old / 2)
 
 
 def _without(search: Search, ignored: np.ndarray) -> Search:
