@@ -34,12 +34,18 @@ def swings(rng, correlation, *channels):
     return signal.lfilter([1], [1, -correlation], shocks, axis=0)
 
 
+def lagged(y):
+    """A slow response to the values."""
+    return signal.lfilter([0.1], [1, -0.9], y)
+
+
 SERIES = {
     "beside a temperature": (SPEEDS, lambda y, rng: np.c_[y, rng.normal(swings(rng, 0.99), 0.2)]),
     "beside a heading": (SPEEDS, lambda y, rng: np.c_[y, rng.normal(0, 0.15, LENGTH).cumsum() % 6.28]),
     "beside a position": (SPEEDS, lambda y, rng: np.c_[y, rng.normal(size=(LENGTH, 2)).cumsum(axis=0)]),
     "beside the time and hour": (SPEEDS, lambda y, rng: np.c_[y, TIME, TIME // 6 % 24]),
     "beside the year": (SPEEDS, lambda y, rng: np.c_[y, 2010 + TIME // 730]),
+    "beside a drift that lags the states": (SPEEDS, lambda y, rng: np.c_[y, lagged(y) + swings(rng, 0.97)]),
     "three states beside two drifts": (LEVELS, lambda y, rng: np.c_[y, swings(rng, 0.98, 2)]),
     "quick states under a drift": (QUICK, lambda y, rng: y + 0.7 * swings(rng, 0.995, 2)),
     "bursts in smooth noise": (BURSTS, lambda y, rng: y[:, None] + swings(rng, 0.75, 3)),

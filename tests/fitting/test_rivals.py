@@ -163,6 +163,25 @@ def test_a_noisy_drift_does_not_take_faint_states():
     assert accuracy(jhmm.fit(y, 2).model, y, states) > 0.88
 
 
+@pytest.mark.parametrize("shift, lag, noise", [(0.0, 0.0, 0.55), (2.0, 0.9, 0.2)], ids=["noisy", "lagging"])
+def test_a_drift_that_is_noisy_or_lags_the_states_does_not_mislead(shift, lag, noise):
+    rng = np.random.default_rng(0)
+    states = chain(0.01 + 0.98 * np.eye(2), LENGTH, rng)
+    drift = autoregression(0.98, rng)[:, 0] + signal.lfilter([1 - lag], [1, -lag], shift * states)
+    y = np.c_[rng.normal(1.7 * states), rng.normal(drift, noise)]
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.96 and "column 1" in fitted.notes[0]
+
+
+def test_filtered_peaks_stay_states_beside_a_related_channel_that_has_its_own_order():
+    rng = np.random.default_rng(0)
+    states = chain(0.005 + 0.99 * np.eye(2), LENGTH, rng)
+    peaks = signal.lfilter([0.3], [1, -0.7], 5.0 * states) + autoregression(0.93, rng)[:, 0]
+    y = np.c_[rng.normal(0.8 * states, np.exp(0.4 * autoregression(0.95, rng)[:, 0])), peaks]
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.95 and not fitted.notes
+
+
 def test_no_channel_is_ignored_for_another_as_smooth():
     rng = np.random.default_rng(1)
     shocks = rng.normal(size=(LENGTH, 3)) * np.exp(autoregression(0.95, rng, 3))
@@ -171,9 +190,9 @@ def test_no_channel_is_ignored_for_another_as_smooth():
 
 def test_related_channels_are_not_ignored_for_a_slight_gain():
     """The figures are from twelve states of motion capture, where every joint moves smoothly."""
-    assert not worth_ignoring(whole=2910, old=2480, new=2774, related=0.16, roughness=0.12)
-    assert worth_ignoring(whole=2910, old=2480, new=2774, related=0.03, roughness=0.12)
-    assert worth_ignoring(whole=2910, old=50, new=2774, related=0.16, roughness=0.12)
+    assert not worth_ignoring(whole=2910, old=2480, new=2774, related=0.16, roughness=0.12, idle=False)
+    assert worth_ignoring(whole=2910, old=2480, new=2774, related=0.03, roughness=0.12, idle=False)
+    assert worth_ignoring(whole=2910, old=50, new=2774, related=0.16, roughness=0.12, idle=False)
 
 
 def test_a_smooth_channel_that_jumps_keeps_its_states():

@@ -1,6 +1,7 @@
 """Less likely models that the search's best gives way to, where the data is no Markov chain.
 
 Each module says why. `peaks` gives a start for a fit with Gaussian shapes, and the others a finished model.
+`measures` and `smooth` hold what they judge by.
 """
 
 from jhmm.fitting.rivals import gliding, mixtures, spread, swings

@@ -36,6 +36,13 @@ def merit(search: Search, candidate: Candidate) -> float:
     return float(candidate.run.statistics.log_likelihood) + gain(search, candidate)
 
 
+def surplus(search: Search, candidate: Candidate) -> float:
+    """What the states add to an autoregression: their merit, less that of having none."""
+    return merit(search, candidate) - merit(
+        search, stateless(search, candidate.layout, len(candidate.shares))
+    )
+
+
 def gain(search: Search, candidate: Candidate) -> float:
     """What a vector autoregression of the noise would add to the log-likelihood, beyond chance."""
     scores, missing = _noise(search, candidate), np.isnan(search.rows)

@@ -56,5 +56,4 @@ def _real_within(search: Search, candidate: Candidate, other: Candidate) -> bool
     inside = search.smooth(other).argmax(axis=1, keepdims=True) == other.shares.argmax()
     part = measures.on_copies(search, [np.where(inside, search.given.rows, np.nan)])
     found = part.run(candidate.run.parameters, candidate.layout, HEAT)
-    floor = measures.merit(part, measures.stateless(part, found.layout, len(found.shares)))
-    return measures.merit(part, found) > floor + SLACK
+    return measures.surplus(part, found) > SLACK
