@@ -182,6 +182,14 @@ def test_filtered_peaks_stay_states_beside_a_related_channel_that_has_its_own_or
     assert accuracy(fitted.model, y, states) > 0.95 and not fitted.notes
 
 
+def test_a_trend_in_every_channel_does_not_take_quick_states():
+    rng = np.random.default_rng(0)
+    states = chain(0.2 + 0.6 * np.eye(2), LENGTH, rng)
+    y = rng.normal(np.outer(states, [2.5, -2.5]) + np.linspace(0, 4, LENGTH)[:, None])
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.95 and "drift" in fitted.notes[0]
+
+
 def test_no_channel_is_ignored_for_another_as_smooth():
     rng = np.random.default_rng(1)
     shocks = rng.normal(size=(LENGTH, 3)) * np.exp(autoregression(0.95, rng, 3))

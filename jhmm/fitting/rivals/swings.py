@@ -19,7 +19,9 @@ NOTE = (
     "explains as well. The states were found in what moves faster."
 )
 SIGNIFICANT = 4.0  # standard errors of an autocorrelation
-LEAD = 0.65  # the share of the likeliest states' memory that a rival must gain in merit
+LEAD = (
+    0.65  # the share of the likeliest states' memory that a rival must gain in merit; half if they add little
+)
 
 
 def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
@@ -43,10 +45,11 @@ def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
         for guess in starts.by_departures(search.rows, search.cells, stack(layout.coordinates), size, rng)
     )
     early = max((search.run(*entrant, HEAT) for entrant in entrants), key=merit)
-    own = measures.memory(search, early)
-    if min(own, merit(early) - floor - KEPT * own, merit(early) - merit(candidate) - LEAD * memory) < SLACK:
+    own, idle = measures.memory(search, early), merit(candidate) < floor + KEPT * memory
+    lead = merit(early) - merit(candidate) - LEAD / (1 + idle) * memory
+    if min(own, merit(early) - floor - KEPT * own, lead) < SLACK:
         return None
-    if merit(candidate) > floor + KEPT * memory and _real_within(search, candidate, early):
+    if not idle and _real_within(search, candidate, early):
         return None
     return Choice(max(early, search.reshape(search.settle(early)), key=merit), NOTE, HELD)
 
