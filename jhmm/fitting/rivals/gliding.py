@@ -23,7 +23,8 @@ SLIGHT = 0.1  # the most that smooth channels' memory counts for; smoother ones'
 
 def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
     """The states of the other channels, if those have lasting states that `candidate` misses."""
-    roughness, sliced = smooth.roughness(search, candidate), smooth.sliced(search, candidate)
+    roughness = smooth.roughness(search, candidate)
+    sliced = smooth.sliced(search, candidate, roughness)
     ignored, rest, found = _search_rest(search, candidate, roughness, sliced, seed)
     if found is candidate:
         return None
@@ -63,18 +64,19 @@ def _search_rest(
 
     Missed states make a rough channel look smooth, so beside a `sliced` one it is judged after the search.
     """
-    ignored, rest = np.zeros(len(roughness), bool), search
+    ignored, rest, left = np.zeros(len(roughness), bool), search, roughness
     for _ in range(SEARCHES):
-        if (more := _with_gliding(rest, found, ignored, sliced)) is None:
+        if (more := _with_gliding(rest, found, ignored, left, sliced)) is None:
             break
         rougher = roughness[~more].max() >= min(ROUGH, ROUGHER * roughness[more].max())
         if not rougher and not sliced.any():
             break
         fewer = _without(search, more)
         trial = fewer.race(fewer.starts(len(found.shares), seed, spectral=False))
-        if not rougher and smooth.roughness(fewer, trial).max() < NOISY:
+        left = smooth.roughness(fewer, trial)
+        if not rougher and left.max() < NOISY:
             break
-        ignored, rest, found, sliced = more, fewer, trial, smooth.sliced(fewer, trial)
+        ignored, rest, found, sliced = more, fewer, trial, smooth.sliced(fewer, trial, left)
     return ignored, rest, found
 
 
@@ -91,10 +93,10 @@ def _graft(search: Search, found: Candidate, pooled: Candidate, ignored: np.ndar
 
 
 def _with_gliding(
-    search: Search, candidate: Candidate, ignored: np.ndarray, sliced: np.ndarray
+    search: Search, candidate: Candidate, ignored: np.ndarray, roughness: np.ndarray, sliced: np.ndarray
 ) -> np.ndarray | None:
     """`ignored (D,)` and the smoothest gliding or `sliced` channels, down to one that the states rest on."""
-    roughness, glides = smooth.roughness(search, candidate), smooth.gliding(search, candidate)
+    glides = smooth.gliding(search, candidate, roughness)
     if sliced.any():  # a channel of missed states may seem to glide
         glides &= roughness < ROUGH / 2
     glides = ~ignored & (glides | sliced)

@@ -38,9 +38,8 @@ def merit(search: Search, candidate: Candidate) -> float:
 
 def surplus(search: Search, candidate: Candidate) -> float:
     """What the states add to an autoregression: their merit, less that of having none."""
-    return merit(search, candidate) - merit(
-        search, stateless(search, candidate.layout, len(candidate.shares))
-    )
+    floor = merit(search, stateless(search, candidate.layout, len(candidate.shares)))
+    return merit(search, candidate) - floor
 
 
 def gain(search: Search, candidate: Candidate) -> float:

@@ -25,20 +25,20 @@ def roughness(search: Search, candidate: Candidate) -> np.ndarray:
     return (1 - correlation) * ((rises > 0).any(axis=0) & (falls < 0).any(axis=0))
 
 
-def gliding(search: Search, candidate: Candidate) -> np.ndarray:
+def gliding(search: Search, candidate: Candidate, roughness: np.ndarray) -> np.ndarray:
     """Which smooth channels do not jump when the states change, `(D,)`."""
-    own = roughness(search, candidate)
-    if not (smooth := own < ROUGH).any():
-        return smooth
-    return smooth & ((own == 0) | (_stillness(search.rows, search.smooth(candidate).argmax(axis=1)) > OFTEN))
+    doubtful = (roughness > 0) & (roughness < ROUGH)
+    if doubtful.any():
+        doubtful &= _stillness(search.rows, search.smooth(candidate).argmax(axis=1)) > OFTEN
+    return doubtful | (roughness == 0)
 
 
-def sliced(search: Search, candidate: Candidate) -> np.ndarray:
+def sliced(search: Search, candidate: Candidate, roughness: np.ndarray) -> np.ndarray:
     """Which smooth channels of one peak are cut by states that add little to an autoregression, `(D,)`.
 
     Noise makes a channel seem to jump, but leaves these signs.
     """
-    if not (cut := roughness(search, candidate) < NOISY).any():
+    if not (cut := roughness < NOISY).any():
         return cut
     weights = search.smooth(candidate)
     cut &= explained(search.rows, weights) > RELATED

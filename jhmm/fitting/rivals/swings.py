@@ -19,9 +19,7 @@ NOTE = (
     "explains as well. The states were found in what moves faster."
 )
 SIGNIFICANT = 4.0  # standard errors of an autocorrelation
-LEAD = (
-    0.65  # the share of the likeliest states' memory that a rival must gain in merit; half if they add little
-)
+LEAD = 0.65  # of the likeliest states' memory, which a rival must gain in merit; half if they add little
 
 
 def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
