@@ -5,9 +5,9 @@ import numpy as np
 from jhmm.emissions import estimation, smoothness
 from jhmm.emissions.families import Families
 from jhmm.emissions.logspline import FREE
+from jhmm.fitting.candidates import Candidate
 from jhmm.fitting.em import Run
 from jhmm.fitting.runner import Runner
-from jhmm.fitting.search import Candidate
 
 ROUNDS = 3
 OPTIMISM = 2.0  # nats that a spline owes for a coordinate and a smoothness chosen on the same data

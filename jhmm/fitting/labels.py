@@ -8,9 +8,10 @@ import numpy as np
 from jhmm.emissions import estimation
 from jhmm.emissions.cells import Histograms, Tabulated
 from jhmm.emissions.coordinate import stack
+from jhmm.fitting.candidates import Candidate, Choice, Layout
 from jhmm.fitting.data import Data
 from jhmm.fitting.offsets import Stretches
-from jhmm.fitting.search import Candidate, Choice, Layout, Search
+from jhmm.fitting.search import Search
 from jhmm.observations import Observations
 
 ENOUGH_LABELS = 20  # of each state, to fit its density without the unlabelled steps

@@ -12,13 +12,14 @@ from jhmm.emissions.cells import Cells
 from jhmm.emissions.coordinate import unstack
 from jhmm.emissions.shapes import Shapes
 from jhmm.fitting import assembly
+from jhmm.fitting.candidates import Layout
 from jhmm.fitting.data import Data
 from jhmm.fitting.em import Run
 from jhmm.fitting.objective import Parameters, Problem
 from jhmm.fitting.result import Fit
 from jhmm.fitting.runner import Runner, progress_bar
 from jhmm.fitting.scratch import SURVEYED, check_limits
-from jhmm.fitting.search import Layout, Search
+from jhmm.fitting.search import Search
 from jhmm.model import HMM
 from jhmm.observations import shift
 from jhmm.threads import serial_blas

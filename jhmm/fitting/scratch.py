@@ -9,11 +9,12 @@ import numpy as np
 from jhmm.emissions.cells import Cells, count_nodes
 from jhmm.emissions.channels import Kind, check_support, find_channels, parse_kinds
 from jhmm.fitting import assembly, averaging, labels, rivals
+from jhmm.fitting.candidates import Candidate, Choice
 from jhmm.fitting.data import Data
 from jhmm.fitting.result import Fit
 from jhmm.fitting.rivals import peaks
 from jhmm.fitting.runner import Runner, progress_bar
-from jhmm.fitting.search import Candidate, Choice, Search
+from jhmm.fitting.search import Search
 from jhmm.observations import Origin, as_origin, choose_origin
 from jhmm.threads import serial_blas
 from jhmm.transitions import Regression

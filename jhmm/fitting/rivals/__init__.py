@@ -4,8 +4,9 @@ Each module says why. `peaks` gives a start for a fit with Gaussian shapes, and 
 `measures` and `smooth` hold what they judge by.
 """
 
+from jhmm.fitting.candidates import Candidate, Choice
 from jhmm.fitting.rivals import gliding, mixtures, spread, swings
-from jhmm.fitting.search import Candidate, Choice, Search
+from jhmm.fitting.search import Search
 
 
 def choose(search: Search, candidate: Candidate, seed: int) -> Choice | None:

@@ -6,10 +6,11 @@ Even one that follows the regimes misleads, since the chain takes each step of a
 
 import numpy as np
 
+from jhmm.fitting.candidates import Candidate, Choice, Layout
 from jhmm.fitting.rivals import smooth
 from jhmm.fitting.rivals.measures import HELD, SLACK, memory, merit, on_copies, stateless
 from jhmm.fitting.rivals.smooth import NOISY, RELATED, ROUGH
-from jhmm.fitting.search import Candidate, Choice, Layout, Search
+from jhmm.fitting.search import Search
 
 NOTE = (
     "A likelier model was passed over. Its states only cut what moves slowly into levels: {}. The states "

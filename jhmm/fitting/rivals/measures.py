@@ -7,8 +7,9 @@ import scipy
 
 from jhmm.emissions.cells import Tabulated
 from jhmm.fitting import starts
+from jhmm.fitting.candidates import Candidate, Layout
 from jhmm.fitting.data import Data, Part
-from jhmm.fitting.search import Candidate, Layout, Search
+from jhmm.fitting.search import Search
 from jhmm.observations import Observations
 
 HELD = "emissions", "transition"  # in a rival's last run, since EM would climb back to the likeliest model

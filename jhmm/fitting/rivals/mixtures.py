@@ -12,9 +12,10 @@ import scipy
 from scipy.special import entr
 
 from jhmm.emissions import estimation
+from jhmm.fitting.candidates import Candidate, Choice
 from jhmm.fitting.objective import Parameters
 from jhmm.fitting.rivals.measures import HELD, KEPT, SLACK, forgetful, gain, memory, on_copies
-from jhmm.fitting.search import SAMPLE, Candidate, Choice, Search
+from jhmm.fitting.search import SAMPLE, Search
 
 NOTE = (
     "A likelier model was passed over. It spends a state on dependence between the channels, such as "

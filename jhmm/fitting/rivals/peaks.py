@@ -13,9 +13,10 @@ from scipy.special import log_softmax, logsumexp, softmax, xlogy
 
 from jhmm.emissions import estimation
 from jhmm.emissions.smoothness import SIMPLE
+from jhmm.fitting.candidates import Candidate, Layout
 from jhmm.fitting.moves import gaussian_terms
 from jhmm.fitting.objective import Parameters
-from jhmm.fitting.search import Candidate, Layout, Search
+from jhmm.fitting.search import Search
 
 NOTE = (
     "States were kept Gaussian, one for each peak of the histogram. The data has a longer memory than "

@@ -3,8 +3,9 @@
 import numpy as np
 import scipy
 
+from jhmm.fitting.candidates import Candidate
 from jhmm.fitting.rivals.measures import KEPT, memory, surplus
-from jhmm.fitting.search import Candidate, Search
+from jhmm.fitting.search import Search
 
 ROUGH = 0.65  # the roughness from which a channel cannot glide
 NOISY = 0.8  # and from which it cannot even be a smooth one under noise

@@ -5,8 +5,9 @@ import scipy
 
 from jhmm.emissions.coordinate import stack
 from jhmm.fitting import starts
+from jhmm.fitting.candidates import Candidate, Choice
 from jhmm.fitting.rivals.measures import HELD, SLACK, memory, on_copies
-from jhmm.fitting.search import Candidate, Choice, Search
+from jhmm.fitting.search import Search
 
 NOTE = (
     "A likelier model was passed over. Successive values are correlated, and its states only follow their "

@@ -10,9 +10,10 @@ import numpy as np
 
 from jhmm.emissions.coordinate import stack
 from jhmm.fitting import starts
+from jhmm.fitting.candidates import Candidate, Choice, Layout
 from jhmm.fitting.rivals import measures
 from jhmm.fitting.rivals.measures import HELD, KEPT, SLACK
-from jhmm.fitting.search import HEAT, Candidate, Choice, Layout, Search
+from jhmm.fitting.search import HEAT, Search
 
 NOTE = (
     "A likelier model was passed over. Its states only cut a drift into levels, which an autoregression "
