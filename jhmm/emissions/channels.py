@@ -50,6 +50,11 @@ class Channels:
         return tuple(kind == "circular" for kind in self.kinds)
 
     @property
+    def gaussian(self) -> bool:
+        """Whether every channel is declared so."""
+        return set(self.kinds) == {"gaussian"}
+
+    @property
     def coupled(self) -> tuple[int, ...]:
         """The channels that the copula joins."""
         joined = [

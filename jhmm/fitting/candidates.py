@@ -123,5 +123,5 @@ class Choice(NamedTuple):
     """Where the last run starts, why if that is not the likeliest model, and the parts that it holds."""
 
     candidate: Candidate
-    note: str = ""
+    notes: tuple[str, ...] = ()
     held: tuple[str, ...] = ()

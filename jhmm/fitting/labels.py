@@ -54,15 +54,15 @@ def defer(search: Search, candidate: Candidate) -> Choice | None:
         return None
     own, search = _polish(alone, own), search.sampled()
     if (widened := _widen(search, own)) is not own:
-        return Choice(widened, WIDENED, ("emissions",))
+        return Choice(widened, (WIDENED,), ("emissions",))
     # Labels on a few recordings cannot show how far the others' offsets reach.
     taught, before, after = _align(search, own)
     if after < max(chance, LEFT * discord) and before - after > LEFT * discord:
         plain = _polish(taught, taught.run(own.run.parameters, own.layout, 15))
         trials = [plain, *_blurred(taught, plain, plain.run.statistics.emissions)]
         best = max(trials, key=lambda trial: _judge(taught, trial)[1])
-        return Choice(best, SHIFTED, ("emissions", "transition"))
-    return Choice(own, ALONE, ("emissions",))
+        return Choice(best, (SHIFTED,), ("emissions", "transition"))
+    return Choice(own, (ALONE,), ("emissions",))
 
 
 def _polish(search: Search, candidate: Candidate) -> Candidate:

@@ -12,7 +12,6 @@ from jhmm.fitting import assembly, averaging, labels, rivals
 from jhmm.fitting.candidates import Candidate, Choice
 from jhmm.fitting.data import Data
 from jhmm.fitting.result import Fit
-from jhmm.fitting.rivals import peaks
 from jhmm.fitting.runner import Runner, progress_bar
 from jhmm.fitting.search import Search
 from jhmm.observations import Origin, as_origin, choose_origin
@@ -65,7 +64,7 @@ def fit(
 
     with progress_bar() as bar:
         search = Search(Runner(data, rules, origin, cells, bar), cells, max_iterations)
-        search, spare, (candidate, note, held) = _search(search, size, steps, labelled, seed, spectral)
+        spare, (candidate, notes, held) = _search(search, size, steps, labelled, seed, spectral)
         result, order = _finish(search, candidate, regression, frozenset(held), tolerance, steps)
 
     order = np.arange(size) if labelled else order
@@ -74,7 +73,7 @@ def fit(
         model=result.model.permute(order),
         shares=result.shares[order],
         spare=tuple(np.flatnonzero(np.isin(order, [*spare, *result.spare])).tolist()),
-        notes=(note,) if note else (),
+        notes=notes,
     )
 
 
@@ -95,7 +94,7 @@ def _finish(
         if regression is None
         else dataclasses.replace(runner, rules=rules, regression=regression)
     )
-    if _is_gaussian(cells):  # plain maximum likelihood, on the values themselves
+    if cells.channels.gaussian:  # plain maximum likelihood, on the values themselves
         rules = dataclasses.replace(rules, imagined=np.zeros_like(rules.imagined))
         runner = dataclasses.replace(runner, rules=rules, cells=None)
         start = assembly.to_gaussian(cells, parameters.emissions, sums.emissions.weights)
@@ -103,40 +102,29 @@ def _finish(
         emissions, order = run.parameters.emissions, np.argsort(run.parameters.emissions.mean[:, 0])
     else:
         run = runner.run(parameters, search.limit, tolerance, table=candidate.layout.placed, frozen=held)
-        run = run if held or search.simple else averaging.average(runner, run, candidate)
+        run = run if held or candidate.simple else averaging.average(runner, run, candidate)
         emissions = candidate.layout.learned(run.parameters.emissions)
         order = np.lexsort(assembly.medians(cells, (run.statistics.emissions or sums.emissions).weights))
     freedom, names = candidate.assessment.freedom, runner.data.first.y.names
     return assembly.conclude(runner, run, run.statistics, emissions, freedom, names, steps), order
 
 
-def _is_gaussian(cells: Cells) -> bool:
-    return set(cells.channels.kinds) == {"gaussian"}
-
-
 def _search(
     whole: Search, size: int, steps: int, labelled: bool, seed: int, spectral: bool
-) -> tuple[Search, list[int], Choice]:
-    """Search on a sample and settle on all the data. Gives the last search, spare states and its choice."""
+) -> tuple[list[int], Choice]:
+    """Search on a sample and settle on all the data. Gives the spare states and the choice."""
     sampled = whole.sampled()
     candidate = sampled.polish(sampled.race(sampled.starts(size, seed, spectral)))
-    if not labelled and (start := peaks.start(sampled, candidate)):
-        whole = dataclasses.replace(whole, simple=True)
-        climbed = whole.run(start.run.parameters, start.layout, 45)
-        if abs(climbed.shares - start.shares).max() > peaks.STRADDLING:  # even Gaussians leave their peaks
-            return whole, [], Choice(start, peaks.NOTE, ("emissions",))
-        return whole, [], Choice(climbed, peaks.NOTE)
-    free = size > 1 and not labelled and not _is_gaussian(whole.cells)
-    if free and (choice := rivals.choose(sampled, candidate, seed)):
-        return whole, [], choice
+    if size > 1 and not labelled and (choice := rivals.choose(sampled, candidate, seed)):
+        return [], choice
     price = assembly.fewest_parameters(candidate.run.parameters.emissions) * np.log(steps) / 2
     spare = [] if labelled else sampled.spare(candidate, price)
     if sampled is not whole:
         candidate = whole.settle(whole.run(candidate.run.parameters, candidate.layout, 15), 2)
         spare = spare and whole.spare(candidate, price)
     candidate = whole.tempered(candidate)
-    deferred = labels.defer(whole, candidate) if labelled and not _is_gaussian(whole.cells) else None
-    return whole, spare, deferred or Choice(candidate)
+    deferred = labels.defer(whole, candidate) if labelled and not whole.cells.channels.gaussian else None
+    return spare, deferred or Choice(candidate)
 
 
 def check_limits(max_iterations: Any, tolerance: Any) -> None:

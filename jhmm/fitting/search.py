@@ -48,6 +48,11 @@ class Search:
         return shift(self.given.rows, self.runner.origin, np.float64)
 
     @functools.cached_property
+    def shown(self) -> np.ndarray:
+        """Which channels hold any value, `(D,)`."""
+        return ~np.isnan(self.rows).all(axis=0)
+
+    @functools.cached_property
     def codes(self) -> np.ndarray:
         return self.cells.encode(self.rows)
 

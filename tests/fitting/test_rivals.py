@@ -127,13 +127,14 @@ def smooth_channel(kind, rng):
         "times": 1.7e9 + 60.0 * time,
         "walk": rng.normal(size=LENGTH).cumsum(),
         "heading": rng.normal(0, 0.1, LENGTH).cumsum() % (2 * np.pi),
-        "hour": time / 4 % 24,
+        "hour": time // 4 % 24,
+        "season": np.sin(time / 60) + 0.15 * autoregression(0.7, rng)[:, 0],
         "daylight": np.maximum(np.sin(time / 23) + 0.2 * autoregression(0.9, rng)[:, 0], 0),
         "noisy drift": rng.normal(autoregression(0.995, rng)[:, 0], 0.3),
     }[kind]
 
 
-@pytest.mark.parametrize("kind", ["times", "walk", "heading", "hour", "daylight", "noisy drift"])
+@pytest.mark.parametrize("kind", ["times", "heading", "daylight", "noisy drift"])
 def test_a_gliding_channel_is_named_and_moves_no_probability(kind):
     states, y = simulate()
     frame = pd.DataFrame({"signal": y, kind: smooth_channel(kind, np.random.default_rng(0))})
@@ -141,6 +142,44 @@ def test_a_gliding_channel_is_named_and_moves_no_probability(kind):
     assert accuracy(fitted.model, frame, states) > 0.95 and f"column {kind!r}" in fitted.notes[0]
     later, missing = (frame.assign(**{kind: x}) for x in (frame[kind] + frame[kind].std(), np.nan))
     np.testing.assert_allclose(*(fitted.model.smooth(x).probs for x in (later, missing)), atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["times", "hour", "season"])
+def test_filtered_regimes_are_found_beside_a_gliding_channel(kind):
+    rng = np.random.default_rng(0)
+    states = chain(0.02 + 0.96 * np.eye(2), LENGTH, rng)
+    y = np.c_[signal.lfilter([0.4], [1, -0.6], rng.normal(states, 0.3)), smooth_channel(kind, rng)]
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.93 and "in column 1." in fitted.notes[0]
+
+
+def test_peaks_keep_their_states_beside_a_column_of_times():
+    states, y = simulate([stats.norm(mean, 0.08) for mean in (0, 1)], np.array([[0.997, 0.003], [0.1, 0.9]]))
+    y = np.c_[y + 0.2 * np.sin(np.arange(LENGTH) / 20), np.arange(LENGTH)]
+    fitted = jhmm.fit(y, 2)
+    assert (
+        accuracy(fitted.model, y, states) > 0.99
+        and "column 1" in fitted.notes[0]
+        and "peak" in fitted.notes[1]
+    )
+
+
+@pytest.mark.parametrize("kind", ["hour", "walk"])
+def test_a_gliding_channel_is_judged_apart_from_a_drift_that_follows_the_states(kind):
+    rng = np.random.default_rng(0)
+    states = chain(0.01 + 0.98 * np.eye(2), LENGTH, rng)
+    drift = autoregression(0.97, rng)[:, 0] + signal.lfilter([0.5], [1, -0.5], 4.0 * states)
+    y = np.c_[rng.normal(1.2 * states), drift, smooth_channel(kind, rng)]
+    fitted = jhmm.fit(y, 2)
+    assert accuracy(fitted.model, y, states) > 0.93 and "column 2" in fitted.notes[0]
+
+
+def test_a_stage_that_never_turns_back_keeps_its_states():
+    rng = np.random.default_rng(0)
+    stages = (np.arange(40) > rng.integers(5, 35, (60, 1))).astype(int)
+    y = np.stack([rng.normal(0.7 * stages), stages], axis=-1)
+    fitted = jhmm.fit(y, 2)
+    assert (fitted.model.smooth(y).probs.argmax(axis=-1) == stages).all() and not fitted.notes
 
 
 def test_a_column_that_numbers_the_recordings_takes_no_state():

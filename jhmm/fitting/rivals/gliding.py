@@ -6,42 +6,99 @@ Even one that follows the regimes misleads, since the chain takes each step of a
 
 import numpy as np
 
-from jhmm.fitting.candidates import Candidate, Choice, Layout
+from jhmm.fitting.candidates import Choice, Layout
 from jhmm.fitting.rivals import smooth
-from jhmm.fitting.rivals.measures import HELD, SLACK, memory, merit, on_copies, stateless
+from jhmm.fitting.rivals.measures import HELD, SLACK, Fitted, on_copies, stateless
 from jhmm.fitting.rivals.smooth import NOISY, RELATED, ROUGH
 from jhmm.fitting.search import Search
 
 NOTE = (
-    "A likelier model was passed over. Its states only cut what moves slowly into levels: {}. The states "
+    "A likelier model was passed over. It takes slow drift for evidence of the states, in {}. The states "
     "were found in the other columns, and all have the same density there."
 )
 ROUGHER = 1.5  # than the ignored channels must another be, or its levels would only take the place of theirs
-SEARCHES = 3  # at most, since the states may turn to the next smoothest channel
+SEARCHES = 4  # at most, since the states may turn to the next smoothest channel
 SHARED = 0.15  # the share of its variance from which an ignored channel bears out the new states
+UNRELATED = 0.05  # and that below which it has nothing to do with them
 SLIGHT = 0.1  # the most that smooth channels' memory counts for; smoother ones' counts by their roughness
+SMOOTHEST = 0.025  # the roughness below which a channel upsets the other rivals, even if no state rests on it
+ABRUPT = 1.05  # times the ignored channels' abruptness, from which another's shows regimes that they lack
 
 
-def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
-    """The states of the other channels, if those have lasting states that `candidate` misses."""
-    roughness = smooth.roughness(search, candidate)
-    sliced = smooth.sliced(search, candidate, roughness)
-    ignored, rest, found = _search_rest(search, candidate, roughness, sliced, seed)
-    if found is candidate:
+def hide(best: Fitted, seed: int, searches: int = SEARCHES) -> Fitted | None:
+    """The states of the other channels, if they are better off without the slowest.
+
+    That is judged by the states found in the end, once any that take its place are hidden too.
+    """
+    search, roughness = best.search, smooth.roughness(best)
+    sliced = smooth.sliced(best, roughness)
+    if not (ignored := _slowest(best, roughness, sliced, last=searches == 1)).any():
         return None
-    related = smooth.explained(search.rows[:, ignored], rest.smooth(found)).max()
-    idle = bool(sliced[ignored].any())
+    fewer = on_copies(search, [np.where(ignored, np.nan, search.given.rows)])
+    trial = best.on(fewer)
+    if needed := trial.memory < (1 - SLIGHT) * best.memory - SLACK:
+        trial = Fitted(fewer, fewer.race(fewer.starts(best.size, seed, spectral=False)))
+    found = (searches > 1 and hide(trial, seed, searches - needed)) or trial
+    related, idle = (
+        smooth.explained(search.rows[:, ignored], found.weights).max(),
+        bool(sliced[ignored].any()),
+    )
     if related > RELATED and not idle:
         return None
-    found, own = rest.polish(found), rest.evaluate(candidate)
-    memories = memory(search, candidate), memory(rest, own), memory(rest, found)
-    if not worth_ignoring(*memories, related, roughness[ignored].max(), idle):
-        return None
-    pooled = stateless(search, search.pooled_layout(), len(found.shares))
-    if merit(rest, found) < max(merit(rest, own), merit(rest, rest.evaluate(pooled))) + SLACK:
-        return None
-    names = ", ".join(map(search.given.label, np.flatnonzero(ignored).tolist()))
-    return Choice(_graft(search, found, pooled, ignored), NOTE.format(names), HELD)
+    if found is trial:
+        found = Fitted(fewer, fewer.polish(trial.candidate))
+    hidden = roughness[ignored].max()
+    if hidden == 0 or (related < UNRELATED and (not needed or _more_abrupt(found, search, ignored))):
+        return found
+    return found if _outweighs(found, best, related, hidden, idle) else None
+
+
+def restore(search: Search, shown: np.ndarray, choice: Choice) -> Choice:
+    """A `choice` made on the `shown (D,)` channels, with one law for all states in the others."""
+    found, size = choice.candidate, len(choice.candidate.shares)
+    pooled = stateless(search, search.pooled_layout(), size).candidate
+    shapes = found.run.parameters.emissions.graft(pooled.run.parameters.emissions.permute([0] * size), ~shown)
+    layout = Layout.of(
+        search.cells, [(found if x else pooled).layout.coordinates[d] for d, x in enumerate(shown)]
+    )
+    note = NOTE.format(", ".join(map(search.given.label, np.flatnonzero(~shown).tolist())))
+    grafted = search.run(found.run.parameters._replace(emissions=shapes), layout, 0)
+    return Choice(grafted, (note, *choice.notes), HELD)
+
+
+def _slowest(fitted: Fitted, roughness: np.ndarray, sliced: np.ndarray, last: bool) -> np.ndarray:
+    """The slowest gliding or `sliced` channel that the states draw on, `(D,)`; the `last` time, all such."""
+    glides = smooth.gliding(fitted, roughness)
+    if sliced.any():  # a channel of missed states may seem to glide
+        glides &= roughness < ROUGH / 2
+    if not (glides := fitted.search.shown & (glides | sliced)).any():
+        return glides
+    pace = smooth.pace(fitted.search) * (roughness > 0)
+    glides &= pace * np.where(sliced, 1, ROUGHER) < pace.max()
+    drawn = glides & (
+        (roughness < SMOOTHEST) | (smooth.explained(fitted.search.rows, fitted.weights) > SLIGHT)
+    )
+    return glides if last and drawn.any() else drawn & (pace == pace[drawn].min(initial=1))
+
+
+def _more_abrupt(found: Fitted, search: Search, ignored: np.ndarray) -> bool:
+    """Whether a smooth channel that is left shows jumps, and the `ignored` ones fewer.
+
+    Regimes that were filtered add little to an autoregression, so only this tells them from a drift.
+    """
+    abruptness, left = smooth.abruptness(search), found.search.shown & (smooth.roughness(found) < ROUGH)
+    return bool(abruptness[left].max(initial=0) > ABRUPT * abruptness[ignored].max())
+
+
+def _outweighs(found: Fitted, best: Fitted, related: float, roughness: float, idle: bool) -> bool:
+    """Whether the `found` states have more memory and merit in their channels, and cut none in turn."""
+    if smooth.roughness(found).max() < min(NOISY, ROUGHER * roughness):
+        return False
+    old = best.on(found.search)
+    if not worth_ignoring(best.memory, old.memory, found.memory, related, roughness, idle):
+        return False
+    pooled = stateless(best.search, best.search.pooled_layout(), best.size).on(found.search)
+    return found.merit > max(old.merit, pooled.merit) + SLACK
 
 
 def worth_ignoring(
@@ -56,57 +113,3 @@ def worth_ignoring(
     if idle and related > SHARED:
         worth = min(worth, SLIGHT * old)
     return old + worth + SLACK < new < whole and (idle or related * new < RELATED * (new - old / 2))
-
-
-def _search_rest(
-    search: Search, found: Candidate, roughness: np.ndarray, sliced: np.ndarray, seed: int
-) -> tuple[np.ndarray, Search, Candidate]:
-    """Hide smooth channels and search again, until the states rest on none. Gives those channels too.
-
-    Missed states make a rough channel look smooth, so beside a `sliced` one it is judged after the search.
-    """
-    ignored, rest, left = np.zeros(len(roughness), bool), search, roughness
-    for _ in range(SEARCHES):
-        if (more := _with_gliding(rest, found, ignored, left, sliced)) is None:
-            break
-        rougher = roughness[~more].max() >= min(ROUGH, ROUGHER * roughness[more].max())
-        if not rougher and not sliced.any():
-            break
-        fewer = _without(search, more)
-        trial = fewer.race(fewer.starts(len(found.shares), seed, spectral=False))
-        left = smooth.roughness(fewer, trial)
-        if not rougher and left.max() < NOISY:
-            break
-        ignored, rest, found, sliced = more, fewer, trial, smooth.sliced(fewer, trial, left)
-    return ignored, rest, found
-
-
-def _without(search: Search, ignored: np.ndarray) -> Search:
-    return on_copies(search, [np.where(ignored, np.nan, search.given.rows)])
-
-
-def _graft(search: Search, found: Candidate, pooled: Candidate, ignored: np.ndarray) -> Candidate:
-    """`found`, with one `pooled` law for all states in the `ignored (D,)` channels."""
-    parameters, alike = found.run.parameters, pooled.run.parameters.emissions.permute([0] * len(found.shares))
-    coordinates = [(pooled if x else found).layout.coordinates[d] for d, x in enumerate(ignored)]
-    shapes = parameters.emissions.graft(alike, ignored)
-    return search.run(parameters._replace(emissions=shapes), Layout.of(search.cells, coordinates), 0)
-
-
-def _with_gliding(
-    search: Search, candidate: Candidate, ignored: np.ndarray, roughness: np.ndarray, sliced: np.ndarray
-) -> np.ndarray | None:
-    """`ignored (D,)` and the smoothest gliding or `sliced` channels, down to one that the states rest on."""
-    glides = smooth.gliding(search, candidate, roughness)
-    if sliced.any():  # a channel of missed states may seem to glide
-        glides &= roughness < ROUGH / 2
-    glides = ~ignored & (glides | sliced)
-    if not glides.any():
-        return None
-    least, whole = roughness[~ignored].max() / 3, memory(search, candidate)
-    for limit in np.unique(roughness[glides].clip(least)):
-        more = ignored | (glides & (roughness <= limit))
-        rest = _without(search, more)
-        if not more.all() and memory(rest, rest.evaluate(candidate)) < (1 - SLIGHT) * whole - SLACK:
-            return more
-    return None

@@ -14,7 +14,7 @@ from scipy.special import entr
 from jhmm.emissions import estimation
 from jhmm.fitting.candidates import Candidate, Choice
 from jhmm.fitting.objective import Parameters
-from jhmm.fitting.rivals.measures import HELD, KEPT, SLACK, forgetful, gain, memory, on_copies
+from jhmm.fitting.rivals.measures import HELD, KEPT, SLACK, Fitted, on_copies
 from jhmm.fitting.search import SAMPLE, Search
 
 NOTE = (
@@ -29,55 +29,63 @@ COMMON = 0.3  # of an even share
 LAGS, SIGNIFICANT = 16, 3.0  # of the test for order that the states leave; standard errors
 
 
-def rival(search: Search, mixture: Candidate, seed: int) -> Choice | None:
+def rival(mixture: Fitted, seed: int) -> Choice | None:
     """States with far more memory than `mixture`, if it seems to spend one on dependence between channels.
 
     They are fitted to copies of the data that show one channel at each step, and so hold no such dependence.
     The copula comes last.
     """
-    if not _suspect(search, mixture):
+    if not _suspect(mixture):
         return None
-    cells, size, (steps, width) = search.cells, len(mixture.shares), search.rows.shape
-    turns = (np.random.default_rng(seed).integers(width, size=(steps, 1)) + np.arange(width)) % width
+    search, candidate = mixture.search, mixture.candidate
+    steps, width = len(search.rows), search.shown.sum()
+    turns = (np.random.default_rng(seed).integers(width, size=(steps, 1)) + search.shown.cumsum() - 1) % width
     copies = range(np.clip(SAMPLE // steps, 1, width))
     thinned = on_copies(search, (np.where(turns == i, search.given.rows, np.nan) for i in copies))
-    entrants = ((_uncoupled(start), layout) for start, layout in search.starts(size, seed, spectral=False))
-    found = thinned.rearrange(thinned.settle(thinned.race(entrants)))
-    own = thinned.run(_uncoupled(mixture.run.parameters), mixture.layout, 0)
-    lasting = memory(thinned, found)
-    if min(lasting - MARGIN * max(memory(thinned, own), 0), found.score - own.score) < SLACK:
+    starts = search.starts(mixture.size, seed, spectral=False)
+    found = thinned.race((_uncoupled(start), layout) for start, layout in starts)
+    found = thinned.rearrange(thinned.settle(found))
+    own = thinned.run(_uncoupled(candidate.run.parameters), candidate.layout, 0)
+    new, old = (Fitted(thinned, x).memory for x in (found, own))
+    if min(new - MARGIN * max(old, 0), found.score - own.score) < SLACK:
         return None
-    parameters, weights, codes = found.run.parameters, search.smooth(found), search.codes
-    shapes = estimation.couple(
-        cells, [parameters.emissions], codes, weights, cells.histograms(codes, weights)
+    coupled = _coupled(search, found)
+    return (
+        Choice(coupled.candidate, (NOTE,), HELD) if _outlasts(coupled, mixture, new / len(copies)) else None
     )
-    coupled = search.run(parameters._replace(emissions=shapes), found.layout, 0)
-    return Choice(coupled, NOTE, HELD) if _outlasts(search, coupled, mixture, lasting / len(copies)) else None
 
 
-def _outlasts(search: Search, rival: Candidate, mixture: Candidate, least: float) -> bool:
+def _outlasts(rival: Fitted, mixture: Fitted, least: float) -> bool:
     """Whether the rival has more memory on the whole steps too, and not just by following smooth noise.
 
     Many dependent channels make each step look decisive, which hides memory. So this asks for more only if
     `mixture` has a lasting state to lose, and credits the rival with the `least` that one channel shows.
     """
-    new, old = (memory(search, candidate) for candidate in (rival, mixture))
-    own, left = max(new, least), gain(search, rival)
-    explained = left > KEPT * own + SLACK and old + gain(search, mixture) > MARGIN * (own + left)
-    return (new > old or _randomness(mixture).min() > SUSPECT) and not explained
+    own, left = max(rival.memory, least), rival.gain
+    explained = left > KEPT * own + SLACK and mixture.memory + mixture.gain > MARGIN * (own + left)
+    return (rival.memory > mixture.memory or _randomness(mixture.candidate).min() > SUSPECT) and not explained
 
 
-def _suspect(search: Search, candidate: Candidate) -> bool:
+def _suspect(fitted: Fitted) -> bool:
     """Whether a state is hard to predict, while the values have an order that the chain does not explain."""
+    search, candidate = fitted.search, fitted.candidate
     randomness = _randomness(candidate)
     if randomness.max() < SUSPECT:
         return False
-    if forgetful(search, candidate):
+    if fitted.forgetful:
         return True
     events = (randomness < RANDOM) & _distinct(search, candidate) & ~_common(candidate)
     if events.any() and (events | _common(candidate))[randomness >= SUSPECT].all():  # brief, but not random
         return False
-    return _leftover(search, candidate) > SIGNIFICANT
+    return _leftover(fitted) > SIGNIFICANT
+
+
+def _coupled(search: Search, found: Candidate) -> Fitted:
+    cells, codes, parameters, weights = search.cells, search.codes, found.run.parameters, search.smooth(found)
+    shapes = estimation.couple(
+        cells, [parameters.emissions], codes, weights, cells.histograms(codes, weights)
+    )
+    return Fitted(search, search.run(parameters._replace(emissions=shapes), found.layout, 0))
 
 
 def _uncoupled(parameters: Parameters) -> Parameters:
@@ -106,16 +114,15 @@ def _randomness(candidate: Candidate) -> np.ndarray:
     return left / entropy(moves.sum(axis=0), moves.sum())
 
 
-def _leftover(search: Search, candidate: Candidate) -> float:
+def _leftover(fitted: Fitted) -> float:
     """By how many standard errors a channel's rank, or its size, lasts longer than the chain predicts."""
-    ranks, weights = scipy.stats.rankdata(search.rows, axis=0, nan_policy="omit"), search.smooth(candidate)
+    search, candidate, weights = fitted.search, fitted.candidate, fitted.weights
+    ranks = scipy.stats.rankdata(search.rows[:, search.shown], axis=0, nan_policy="omit")
     sizes = abs(ranks - np.nanmean(ranks, axis=0))
     values = np.nan_to_num(np.hstack([x - np.nanmean(x, axis=0) for x in (ranks, sizes)]))
     values = np.c_[values, values[:, ranks.shape[1] :].sum(axis=1)]
-    transition, means = (
-        candidate.run.parameters.transition,
-        weights.T @ values / (weights.sum(0)[:, None] + 1),
-    )
+    transition = candidate.run.parameters.transition
+    means = weights.T @ values / (weights.sum(axis=0)[:, None] + 1)
     ahead = sum(np.linalg.matrix_power(transition, lag) for lag in range(1, LAGS + 1)) @ means
     sums = values.cumsum(axis=0)
     excess = values[:-LAGS] * (sums[LAGS:] - sums[:-LAGS]) - candidate.shares @ (means * ahead)

@@ -13,9 +13,10 @@ from scipy.special import log_softmax, logsumexp, softmax, xlogy
 
 from jhmm.emissions import estimation
 from jhmm.emissions.smoothness import SIMPLE
-from jhmm.fitting.candidates import Candidate, Layout
+from jhmm.fitting.candidates import Candidate, Choice, Layout
 from jhmm.fitting.moves import gaussian_terms
 from jhmm.fitting.objective import Parameters
+from jhmm.fitting.rivals.measures import Fitted
 from jhmm.fitting.search import Search
 
 NOTE = (
@@ -28,30 +29,39 @@ MISFIT = 0.005  # nats a step by which the Gaussians may describe the histogram 
 STRADDLING = 0.02  # the further share of steps that free states must take from other peaks
 
 
-def start(search: Search, candidate: Candidate) -> Candidate | None:
-    """A Gaussian state for each peak, if the shapes of `candidate` only imitate a longer memory."""
+def rival(best: Fitted, seed: int) -> Choice | None:
+    """A Gaussian state for each peak of the only channel, if free shapes only imitate a longer memory."""
+    search = best.search
+    if (parameters := _start(search, best.candidate, int(search.shown.argmax()))) is None:
+        return None
+    simple, layout = dataclasses.replace(search, simple=True), Layout.straight(search.cells)
+    start, climbed = (simple.run(parameters, layout, iterations) for iterations in (0, 45))
+    if abs(climbed.shares - start.shares).max() > STRADDLING:  # even Gaussians leave their peaks
+        return Choice(start, (NOTE,), ("emissions",))
+    return Choice(climbed, (NOTE,))
+
+
+def _start(search: Search, candidate: Candidate, d: int) -> Parameters | None:
     cells, (_, transition, shapes, _) = search.cells, candidate.run.parameters
     histograms, first = candidate.run.statistics.emissions.weights, cells.missing + 1
-    if len(histograms) > 1 or len(transition) < 2 or any(shapes.periodic) or shapes.prior[:, :-1].any():
+    if shapes.periodic[d] or shapes.prior[d, :-1].any():
         return None
-    line, counts = cells.candidates[0][0], histograms[0, :, first:]
-    smooth = counts.sum(axis=1) @ candidate.layout.table.cell_probs(shapes.node_probs)[0] / counts.sum()
-    shares = find_peaks(counts.sum(axis=0), smooth, cells.positions(0, line), len(transition))
+    line, counts = cells.candidates[d][0], histograms[d, :, first:]
+    smooth = counts.sum(axis=1) @ candidate.layout.table.cell_probs(shapes.node_probs)[d] / counts.sum()
+    shares = find_peaks(counts.sum(axis=0), smooth, cells.positions(d, line), len(transition))
     if shares is None:
         return None
     y = search.given
-    codes = search.codes[:, 0] - first
+    codes = search.codes[:, d] - first
     codes = np.r_[np.insert(codes, y.lengths.cumsum(), -1), -1]  # no triple spans two sequences
     triples = np.lib.stride_tricks.sliding_window_view(codes, 3)
     triples = triples[triples.min(axis=1) >= 0]
     if not imitates_memory(shares, counts, transition, triples):
         return None
-    layout, moves = Layout.straight(cells), shares[:, triples[:, 0]] @ shares[:, triples[:, 1]].T + 0.1
+    moves = shares[:, triples[:, 0]] @ shares[:, triples[:, 1]].T + 0.1
     histograms = histograms.sum(axis=1, keepdims=True) * np.pad(shares, [(0, 0), (first, 0)])
-    parameters = Parameters(
-        moves.sum(axis=0), moves, estimation.fit_shapes(cells, layout.table, histograms, SIMPLE)
-    )
-    return dataclasses.replace(search, simple=True).run(parameters, layout, 0)
+    gaussians = estimation.fit_shapes(cells, Layout.straight(cells).table, histograms, SIMPLE)
+    return Parameters(moves.sum(axis=0), moves, estimation.join(cells, [gaussians], shapes.factor))
 
 
 def find_peaks(counts: np.ndarray, smooth: np.ndarray, ends: np.ndarray, size: int) -> np.ndarray | None:

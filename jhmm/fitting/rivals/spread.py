@@ -5,9 +5,8 @@ import scipy
 
 from jhmm.emissions.coordinate import stack
 from jhmm.fitting import starts
-from jhmm.fitting.candidates import Candidate, Choice
-from jhmm.fitting.rivals.measures import HELD, SLACK, memory, on_copies
-from jhmm.fitting.search import Search
+from jhmm.fitting.candidates import Choice
+from jhmm.fitting.rivals.measures import HELD, SLACK, Fitted, on_copies
 
 NOTE = (
     "A likelier model was passed over. Successive values are correlated, and its states only follow their "
@@ -17,9 +16,10 @@ LONGER = 2.5  # times as long as a swing must a state of spread last
 UNREFINED = 1.6  # times its serial gain, which a mere guess at states of spread is credited with
 
 
-def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
+def rival(best: Fitted, seed: int) -> Choice | None:
     """States that differ in spread, found in the innovations, which have no swings."""
-    layout, size, rng = candidate.layout, len(candidate.shares), np.random.default_rng(seed)
+    search, candidate = best.search, best.candidate
+    layout, size, rng = candidate.layout, best.size, np.random.default_rng(seed)
     if not candidate.serial or candidate.switching > 0.5 - 0.5 / size:
         return None
     guess = starts.by_steps(search.rows, search.cells, stack(layout.coordinates), size, rng)
@@ -28,10 +28,10 @@ def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
         return None
     whitened = on_copies(search, [_innovations(search.given.rows)])
     found = whitened.rearrange(whitened.settle(whitened.run(whitened.imply(guess, layout), layout, 30)))
-    if LONGER * found.switching > candidate.switching or memory(whitened, found) < 2 * SLACK:
+    if LONGER * found.switching > candidate.switching or Fitted(whitened, found).memory < 2 * SLACK:
         return None
     guess = starts.Guess(whitened.smooth(found), found.run.parameters.transition, simple=False)
-    return Choice(search.run(search.imply(guess, layout), layout, 0), NOTE, HELD)
+    return Choice(search.run(search.imply(guess, layout), layout, 0), (NOTE,), HELD)
 
 
 def _innovations(rows: np.ndarray) -> np.ndarray:

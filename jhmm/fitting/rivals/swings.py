@@ -4,16 +4,15 @@ The chain is the model's only memory, so the likeliest states cut a drift into l
 autoregression of its own, such states do little better than having no states at all.
 """
 
-import functools
+from collections.abc import Iterable
 
 import numpy as np
 
 from jhmm.emissions.coordinate import stack
 from jhmm.fitting import starts
-from jhmm.fitting.candidates import Candidate, Choice, Layout
-from jhmm.fitting.rivals import measures
-from jhmm.fitting.rivals.measures import HELD, KEPT, SLACK
-from jhmm.fitting.search import HEAT, Search
+from jhmm.fitting.candidates import Choice, Layout
+from jhmm.fitting.rivals.measures import HELD, KEPT, SLACK, Fitted, on_copies
+from jhmm.fitting.search import HEAT
 
 NOTE = (
     "A likelier model was passed over. Its states only cut a drift into levels, which an autoregression "
@@ -23,39 +22,39 @@ SIGNIFICANT = 4.0  # standard errors of an autocorrelation
 LEAD = 0.65  # of the likeliest states' memory, which a rival must gain in merit; half if they add little
 
 
-def rival(search: Search, candidate: Candidate, seed: int) -> Choice | None:
+def rival(best: Fitted, seed: int) -> Choice | None:
     """States that add to an autoregression, from the start that has most merit after one round.
 
-    The starts also run in straight coordinates, which cannot hide a rare cluster. If `candidate` adds a
-    little itself, it stays, unless it owes that to the rival's states.
+    The starts also run in straight coordinates, which cannot hide a rare cluster. If the `best` states add a
+    little themselves, they stay, unless they owe that to the rival's.
     """
+    search, candidate, rng = best.search, best.candidate, np.random.default_rng(seed)
     correlated = (candidate.autocorrelation * np.sqrt(candidate.pairs)).max() > SIGNIFICANT
-    if not correlated or measures.forgetful(search, candidate):
+    if not correlated or best.forgetful or best.surplus > 2 * KEPT * best.memory:
         return None
-    merit, size = functools.cache(functools.partial(measures.merit, search)), len(candidate.shares)
-    floor = merit(measures.stateless(search, candidate.layout, size))
-    memory = measures.memory(search, candidate)
-    if merit(candidate) > floor + 2 * KEPT * memory:
-        return None
-    rng = np.random.default_rng(seed)
     entrants = (
         (search.imply(guess, layout), layout)
         for layout in (Layout.straight(search.cells), candidate.layout)
-        for guess in starts.by_departures(search.rows, search.cells, stack(layout.coordinates), size, rng)
+        for guess in starts.by_departures(
+            search.rows, search.cells, stack(layout.coordinates), best.size, rng
+        )
     )
-    early = max((search.run(*entrant, HEAT) for entrant in entrants), key=merit)
-    own, idle = measures.memory(search, early), merit(candidate) < floor + KEPT * memory
-    lead = merit(early) - merit(candidate) - LEAD / (1 + idle) * memory
-    if min(own, merit(early) - floor - KEPT * own, lead) < SLACK:
+    early = _worthiest(Fitted(search, search.run(*entrant, HEAT)) for entrant in entrants)
+    lead = early.merit - best.merit - LEAD / (1 + best.idle) * best.memory
+    if min(early.memory, early.merit - best.floor - KEPT * early.memory, lead) < SLACK:
         return None
-    if not idle and _real_within(search, candidate, early):
+    if not best.idle and _real_within(best, early):
         return None
-    return Choice(max(early, search.reshape(search.settle(early)), key=merit), NOTE, HELD)
+    settled = Fitted(search, search.reshape(search.settle(early.candidate)))
+    return Choice(_worthiest([early, settled]).candidate, (NOTE,), HELD)
 
 
-def _real_within(search: Search, candidate: Candidate, other: Candidate) -> bool:
+def _worthiest(field: Iterable[Fitted]) -> Fitted:
+    return max(field, key=lambda fitted: fitted.merit)
+
+
+def _real_within(best: Fitted, other: Fitted) -> bool:
     """Whether the states still add to an autoregression on the steps of the largest state of `other`."""
-    inside = search.smooth(other).argmax(axis=1, keepdims=True) == other.shares.argmax()
-    part = measures.on_copies(search, [np.where(inside, search.given.rows, np.nan)])
-    found = part.run(candidate.run.parameters, candidate.layout, HEAT)
-    return measures.surplus(part, found) > SLACK
+    inside = other.path[:, None] == other.candidate.shares.argmax()
+    part = on_copies(best.search, [np.where(inside, best.search.given.rows, np.nan)])
+    return Fitted(part, part.run(best.candidate.run.parameters, best.candidate.layout, HEAT)).surplus > SLACK
