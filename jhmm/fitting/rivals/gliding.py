@@ -111,5 +111,5 @@ def worth_ignoring(
     """
     worth = min(SLIGHT, roughness) * (whole - old)
     if idle and related > SHARED:
-        worth = min(worth, SLIGHT * old)
+        worth = min(worth, SLIGHT * old * (1 - related))
     return old + worth + SLACK < new < whole and (idle or related * new < RELATED * (new - old / 2))
