@@ -27,7 +27,8 @@ class Selection:
         best: the fewest states that no larger candidate beats. To beat is to gain log(steps) for each
             further state, both in `held_out` and by AIC's estimate, and a standard error in `held_out`.
         fits: the fits to all of y.
-        held_out: the log-likelihood of all blocks, each under a model fitted without it.
+        held_out: the log-likelihood of all blocks, each under a model fitted without it. Channels that the
+            fits ignore are left out.
         standard_errors: of the difference between each `held_out` and the highest.
         spectral_rank: how many states the moments of two consecutive steps show above their noise.
     """
@@ -79,13 +80,18 @@ def select_states(
     data = Data.read(y, states, covariates).in_memory()
     whole, blocks = data.first, _blocks(data.first)
 
-    def fit_to(part: Part, size: int) -> Fit:
-        return fit(part.y, size, states=part.known, covariates=part.covariates, seed=seed, **options)
+    def fit_to(part: Part, size: int, ignored: Any = False) -> Fit:
+        known, covariates = part.known, part.covariates
+        return fit(part.y, size, states=known, covariates=covariates, seed=seed, _ignored=ignored, **options)
 
     first = fit_to(whole, sizes[0])  # now, so that bad input gets the message of `fit`
     if len(blocks) < 2 * folds or first.steps < 4 * sizes[-1]:
         raise ValueError(f"y has {first.steps} observed steps: too few to hold any out")
     fits = dict(zip(sizes, [first, *data.each(partial(fit_to, whole), sizes[1:])], strict=True))
+    # A slow channel pays for any number of levels, so what one candidate ignores, all must.
+    ignored = next(filter(np.any, map(_ignored, fits.values())), _ignored(first))
+    again = [size for size in sizes if (ignored & ~_ignored(fits[size])).any()]
+    fits |= zip(again, data.each(partial(fit_to, whole, ignored=ignored), again), strict=True)
 
     turns = np.tile(np.arange(folds), (-(-len(blocks) // folds), 1))
     turns = np.random.default_rng(seed).permuted(turns, axis=1).ravel()[: len(blocks)]
@@ -94,10 +100,10 @@ def select_states(
     def held_out(task: tuple[int, int]) -> np.ndarray:
         size, fold = task
         spans = [block for block, turn in zip(blocks, turns, strict=True) if turn == fold]
-        hidden = _covered(whole.y, spans) & ~kept
+        hidden = (_covered(whole.y, spans) & ~kept)[:, None]
         training = Part(_blank(whole.y, hidden, np.nan), _blank(whole.known, hidden, -1), whole.covariates)
-        test = dataclasses.replace(whole, y=_blank(whole.y, ~hidden, np.nan)).cut(spans)
-        trained = fit_to(training, size)
+        test = dataclasses.replace(whole, y=_blank(whole.y, ~hidden | ignored, np.nan)).cut(spans)
+        trained = fit_to(training, size, ignored)
         model = dataclasses.replace(trained.model, initial=trained.shares)  # a block starts anywhere
         return model.log_likelihood(test.y, covariates=test.covariates)
 
@@ -108,15 +114,35 @@ def select_states(
     # Chance alone often passes a standard error, however much data there is; log n grows with it. AIC
     # estimates the same gain from other fits, so that one unlucky fold cannot add a state.
     price = np.log(first.steps) * -np.subtract.outer(sizes, sizes)
-    gains, aic = totals[None] - totals[:, None], np.array([fits[size].aic for size in sizes])
+    gains, aic = (
+        totals[None] - totals[:, None],
+        np.array([_aic(fits[size], whole, ignored) for size in sizes]),
+    )
     beaten = np.triu((gains > np.maximum(errors, price)) & (aic[:, None] - aic[None] > 2 * price)).any(1)
     return Selection(
         sizes[int(beaten.argmin())],
         fits,
         dict(zip(sizes, totals.tolist(), strict=True)),
         dict(zip(sizes, errors[totals.argmax()].tolist(), strict=True)),
-        spectral_rank(whole.y.sequences, sizes[-1]),
+        spectral_rank([sequence[:, ~ignored] for sequence in whole.y.sequences], sizes[-1]),
     )
+
+
+def _ignored(fitted: Fit) -> np.ndarray:
+    emissions = fitted.model.emissions
+    return (
+        emissions.shapes.ignored
+        if isinstance(emissions, Learned)
+        else np.zeros(emissions.num_channels or 1, bool)
+    )
+
+
+def _aic(fitted: Fit, part: Part, ignored: np.ndarray) -> float:
+    """Less the likelihood of any `ignored` channels, whose densities differ between fits by chance."""
+    if not ignored.any():
+        return fitted.aic
+    shown = fitted.model.log_likelihood(_blank(part.y, ignored, np.nan), covariates=part.covariates)
+    return 2 * (fitted.degrees_of_freedom - float(np.sum(shown)))
 
 
 def _check_candidates(candidates: Any) -> list[int]:
@@ -159,8 +185,8 @@ def _indispensable(rows: np.ndarray, fitted: Fit) -> np.ndarray:
 
 
 def _blank(values: Observations | None, hidden: np.ndarray, blank: float) -> Any:
-    """`values` with the `hidden` rows blanked. The shapes stay, so nothing is compiled again."""
+    """`values` with the `hidden` ones blanked. The shapes stay, so nothing is compiled again."""
     if values is None:
         return None
-    rows = values.from_rows(np.where(hidden[:, None], blank, values.rows))
+    rows = values.from_rows(np.where(hidden, blank, values.rows))
     return dataclasses.replace(values, data=rows[None] if values.form == "single" else rows)

@@ -58,7 +58,7 @@ def test_each_step_is_scored_once_by_a_model_that_never_saw_it(monkeypatch):
             scored.extend(y.rows[seen, 0])
             return np.zeros(len(y))
 
-    def fit(y, size, states, covariates, seed, channels):
+    def fit(y, size, states, covariates, seed, channels, _ignored):
         assert y.names == ("a", "b") and y.lengths.tolist() == lengths and 0.5 in y.rows[:, 1]
         assert (states.rows[np.isnan(y.rows[:, 0]) & ~np.isnan(rows[:, 0])] == -1).all()
         trained.append(y.rows[:, 0])
@@ -86,3 +86,10 @@ def test_bad_input_is_named(candidates, options, message):
     y = np.r_[series(60)[1], np.full(940, np.nan)]
     with pytest.raises((TypeError, ValueError), match=message):
         jhmm.select_states(y, candidates, **options)
+
+
+def test_a_slow_channel_that_one_candidate_ignores_counts_for_none():
+    y = np.c_[series(2400)[1], np.random.default_rng(0).normal(size=2400).cumsum()]
+    found = jhmm.select_states(y, [1, 2], folds=2)
+    assert found.best == 2 and all("column 1" in fit.notes[0] for fit in found.fits.values())
+    assert found.held_out[2] == pytest.approx(found.fits[2].model.log_likelihood(y * [1, np.nan]), rel=0.02)

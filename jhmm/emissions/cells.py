@@ -71,6 +71,7 @@ class Cells:
     values: list[np.ndarray]  # each channel's sorted and untied sample
     reference: np.ndarray
     nodes: int
+    ignored: Any = False  # the channels `(D,)` that count as missing
     _ends: dict[tuple[int, Coordinate], np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
 
     @classmethod
@@ -94,11 +95,13 @@ class Cells:
         """The codes of `y (..., D)`, in NumPy or in JAX."""
         xp, y = namespace(y), self.channels.wrap(y)
         cells = xp.stack([xp.searchsorted(edges, y[..., d]) for d, edges in enumerate(self.edges)], axis=-1)
-        codes = xp.where(xp.isnan(y), self.missing, self.missing + 1 + cells)
+        codes = self.missing + 1 + cells
         if self.channels.prior[:, :-1].any():
             slot = self.channels.slot(y)
             codes = xp.where(slot < self.missing, slot, codes)
-        return codes.astype("int16")
+        return xp.where(xp.isnan(y) | np.broadcast_to(self.ignored, y.shape), self.missing, codes).astype(
+            "int16"
+        )
 
     def histograms(self, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """`(D, K, A + 1 + C)` from `codes (N, D)` and `weights (N, K)`."""

@@ -76,6 +76,16 @@ class Shapes:
         limit = _least_variance(self.independence, size) + 4 * self.independence / size
         return bool(np.average(left, weights=self.sizes) < limit)
 
+    @property
+    def ignored(self) -> np.ndarray:
+        """The channels that move no probability, `(D,)`: they have one law in all states, unlike the rest."""
+        laws = np.concatenate([self.coefficients, self.logits], axis=-1)
+        alike = (laws == laws[:, :1]).all(axis=(1, 2))
+        if self.coupled:
+            correlation = np.einsum("kij,klj->kil", self.factor, self.factor)
+            alike[list(self.coupled)] &= np.isclose(correlation, correlation[0], atol=1e-6).all(axis=(0, 2))
+        return alike & ~alike.all()
+
     def roughness(self) -> Any:
         """Each spline's part of the penalty, `(D, K)`."""
         rough = matmul(self.coefficients, logspline.roughness(self.periodic).swapaxes(1, 2))

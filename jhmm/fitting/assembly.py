@@ -86,12 +86,12 @@ def fewest_parameters(shapes: Shapes) -> float:
     return count_parameters(shapes, np.full((channels, 1), FREE))[0] + 2 * min(states - 1, 3)
 
 
-def medians(cells: Cells, histograms: np.ndarray) -> np.ndarray:
-    """Each state's median `(K,)` of the first channel, and its mean rank to break ties, as sort keys."""
-    edges = cells.edges[0].clip(cells.values[0][0], cells.values[0][-1])
+def medians(cells: Cells, histograms: np.ndarray, d: int) -> np.ndarray:
+    """Each state's median `(K,)` of channel d, and its mean rank to break ties, as sort keys."""
+    edges = cells.edges[d].clip(cells.values[d][0], cells.values[d][-1])
     middles = (np.r_[edges[0], edges] + np.r_[edges, edges[-1]]) / 2
-    order = np.argsort(np.r_[cells.channels.atoms[0], np.inf, middles], kind="stable")[:-1]
-    counts = histograms[0][:, order] + 1e-12
+    order = np.argsort(np.r_[cells.channels.atoms[d], np.inf, middles], kind="stable")[:-1]
+    counts = histograms[d][:, order] + 1e-12
     below = counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True)
     return np.stack([-below @ counts.sum(axis=0), (below < 0.5).sum(axis=1)])
 
@@ -157,7 +157,10 @@ def conclude(
 
 def _count_emissions(emissions: Any, freedom: np.ndarray | None) -> float:
     if isinstance(emissions, Learned):
-        return 0 if freedom is None else count_parameters(emissions.shapes, freedom).sum()
+        if freedom is None:
+            return 0
+        shared = emissions.shapes.ignored[:, None] & (np.arange(emissions.num_states) > 0)
+        return count_parameters(emissions.shapes, freedom * ~shared).sum()
     if isinstance(emissions, Gaussian):
         return emissions.num_states * emissions.num_channels * (emissions.num_channels + 3) / 2
     return sum(np.size(leaf) for leaf in jax.tree.leaves(emissions.unconstrained()[0]))

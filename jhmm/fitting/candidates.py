@@ -39,6 +39,10 @@ class Layout(NamedTuple):
         """In which a simple shape is a Gaussian in the values themselves."""
         return cls.of(cells, [choices[0] for choices in cells.candidates])
 
+    def graft(self, other: "Layout", channels: np.ndarray) -> "Layout":
+        """With the coordinates of `other` in some `channels (D,)`."""
+        return Layout.of(self.cells, [(other if x else self).coordinates[d] for d, x in enumerate(channels)])
+
     def assess(self, shapes: Shapes, histograms: Histograms, simple: bool = False) -> Assessment:
         tolls = np.array([estimation.toll(self.cells, *pair) for pair in enumerate(self.coordinates)])
         return smoothness.assess(shapes, self.table, histograms, tolls + (np.inf if simple else 0))

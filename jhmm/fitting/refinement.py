@@ -49,6 +49,8 @@ def refine(
 ) -> Fit:
     """Improve `model` on `y`, keeping its numbering of states. Probabilities that are zero stay zero.
 
+    A channel that the model ignores, by giving it one density in all states, stays as it is.
+
     Args:
         method: `"em"` or `"gradient"`. Emissions without `statistics` and `update` are fitted by gradients.
         optimizer: any optax optimiser, in place of L-BFGS. It minimises minus the objective for each step.
@@ -71,6 +73,11 @@ def refine(
     by_em = method == "em" and ("emissions" in rules.frozen or type(emissions).update is not Emissions.update)
     if not by_em:
         runner = dataclasses.replace(runner, data=runner.data.in_memory())
+
+    given = parameters.emissions, layout
+    if layout is not None:
+        cells = dataclasses.replace(layout.cells, ignored=parameters.emissions.ignored)
+        runner = dataclasses.replace(runner, cells=cells)
 
     with runner.bar:
         if layout is not None and adapt:
@@ -105,7 +112,7 @@ def refine(
         if layout is not None:
             shapes = run.parameters.emissions
             freedom = layout.assess(shapes, sums.emissions).freedom
-            emissions = layout.learned(shapes)
+            emissions = _keep_ignored(shapes, layout, *given)
         else:
             emissions = run.parameters.emissions
         kept = {part: getattr(model, part) for part in rules.frozen}
@@ -193,6 +200,13 @@ def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Runn
         parameters._replace(emissions=shapes),
         best.layout,
     )
+
+
+def _keep_ignored(shapes: Shapes, layout: Layout, given: Shapes, original: Any) -> Learned:
+    """The refined emissions, with the `given` laws of any channels that the model ignores."""
+    if (ignored := given.ignored).any():
+        shapes, layout = shapes.graft(given, ignored), layout.graft(original, ignored)
+    return layout.learned(shapes)
 
 
 def _singular(parameters: Parameters) -> bool:

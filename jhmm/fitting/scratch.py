@@ -12,6 +12,7 @@ from jhmm.fitting import assembly, averaging, labels, rivals
 from jhmm.fitting.candidates import Candidate, Choice
 from jhmm.fitting.data import Data
 from jhmm.fitting.result import Fit
+from jhmm.fitting.rivals import hiding
 from jhmm.fitting.runner import Runner, progress_bar
 from jhmm.fitting.search import Search
 from jhmm.observations import Origin, as_origin, choose_origin
@@ -36,6 +37,7 @@ def fit(
     max_iterations: int = 500,
     tolerance: float = 0.005,
     spectral: bool = True,
+    _ignored: Any = False,  # channels `(D,)` that `select_states` leaves out of every candidate
 ) -> Fit:
     """Fit an HMM with `num_states` states, learning the shape of each state's density.
 
@@ -45,7 +47,7 @@ def fit(
         channels: for each column or for all, `"real"`, `"positive"`, `(low, high)`, `"circular"`, `"count"`,
             `"categorical"`, `"gaussian"`, or None to guess. Only a declared kind restricts the support.
         states: known states, shaped like the steps of y and -1 where unknown. They fix the numbering, which
-            otherwise follows the median of the first channel.
+            otherwise follows the median of the first channel that is not ignored.
         covariates: `(T, C)`, batched like y. Row t drives the move into step t, by a multinomial logit.
         initial: `"stationary"`, `"free"`, or None for the first steps shrunk toward the stationary law.
         seed: for the starts. The same seed gives the same fit.
@@ -64,7 +66,7 @@ def fit(
 
     with progress_bar() as bar:
         search = Search(Runner(data, rules, origin, cells, bar), cells, max_iterations)
-        spare, (candidate, notes, held) = _search(search, size, steps, labelled, seed, spectral)
+        spare, (candidate, notes, held) = _search(search, size, steps, labelled, seed, spectral, _ignored)
         result, order = _finish(search, candidate, regression, frozenset(held), tolerance, steps)
 
     order = np.arange(size) if labelled else order
@@ -104,26 +106,30 @@ def _finish(
         run = runner.run(parameters, search.limit, tolerance, table=candidate.layout.placed, frozen=held)
         run = run if held or candidate.simple else averaging.average(runner, run, candidate)
         emissions = candidate.layout.learned(run.parameters.emissions)
-        order = np.lexsort(assembly.medians(cells, (run.statistics.emissions or sums.emissions).weights))
+        histograms = (run.statistics.emissions or sums.emissions).weights
+        order = np.lexsort(assembly.medians(cells, histograms, int(emissions.shapes.ignored.argmin())))
     freedom, names = candidate.assessment.freedom, runner.data.first.y.names
     return assembly.conclude(runner, run, run.statistics, emissions, freedom, names, steps), order
 
 
 def _search(
-    whole: Search, size: int, steps: int, labelled: bool, seed: int, spectral: bool
+    whole: Search, size: int, steps: int, labelled: bool, seed: int, spectral: bool, ignored: Any
 ) -> tuple[list[int], Choice]:
     """Search on a sample and settle on all the data. Gives the spare states and the choice."""
-    sampled = whole.sampled()
-    candidate = sampled.polish(sampled.race(sampled.starts(size, seed, spectral)))
-    if size > 1 and not labelled and (choice := rivals.choose(sampled, candidate, seed)):
-        return [], choice
+    sampled, learned = whole.sampled(), not whole.cells.channels.gaussian
+    best, notes = rivals.find(sampled, size, seed, spectral, ignored if learned and not labelled else None)
+    candidate, choice = best.candidate, None if labelled or size == 1 else rivals.choose(best, seed)
     price = assembly.fewest_parameters(candidate.run.parameters.emissions) * np.log(steps) / 2
-    spare = [] if labelled else sampled.spare(candidate, price)
+    spare = [] if labelled or choice else best.search.spare(candidate, price)
+    if notes:
+        return spare, hiding.restore(sampled, best.search.shown, choice or Choice(candidate), notes)
+    if choice:
+        return spare, choice
     if sampled is not whole:
         candidate = whole.settle(whole.run(candidate.run.parameters, candidate.layout, 15), 2)
         spare = spare and whole.spare(candidate, price)
     candidate = whole.tempered(candidate)
-    deferred = labels.defer(whole, candidate) if labelled and not whole.cells.channels.gaussian else None
+    deferred = labels.defer(whole, candidate) if labelled and learned else None
     return spare, deferred or Choice(candidate)
 
 

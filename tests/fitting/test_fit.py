@@ -169,11 +169,14 @@ def test_states_that_differ_only_in_correlation():
 def test_a_copy_of_a_channel_does_not_mislead_refine():
     states, y = simulate([stats.norm(mean) for mean in (0, 1.5)])
     y = np.c_[y, 1.8 * y + 32 + np.random.default_rng(0).normal(0, 0.01, LENGTH)]
-    model = jhmm.fit(y, 2).model
+    ignoring, joint = (jhmm.fit(y, 2, states=known).model for known in (None, states))
     for method in ("em", "gradient"):
-        refined = jhmm.refine(model, y, method=method)
-        assert accuracy(refined.model, y, states) > 0.9
+        refined = jhmm.refine(joint, y, method=method)
         assert ("EM took the place of gradients" in str(refined)) == (method == "gradient")
+        refined = jhmm.refine(ignoring, y, method=method).model
+        assert accuracy(refined, y, states) > 0.9
+        copy = y * [np.nan, 1]
+        np.testing.assert_allclose(refined.log_likelihood(copy), ignoring.log_likelihood(copy), rtol=1e-4)
 
 
 def test_no_state_swallows_two_that_last():

@@ -128,16 +128,21 @@ def smooth_channel(kind, rng):
         "walk": rng.normal(size=LENGTH).cumsum(),
         "heading": rng.normal(0, 0.1, LENGTH).cumsum() % (2 * np.pi),
         "hour": time // 4 % 24,
+        "night": time % 96 < 40,
+        "cosine": np.cos(time * np.pi / 6),
+        "subject": rng.permutation(12)[time // 200],
         "season": np.sin(time / 60) + 0.15 * autoregression(0.7, rng)[:, 0],
         "daylight": np.maximum(np.sin(time / 23) + 0.2 * autoregression(0.9, rng)[:, 0], 0),
         "noisy drift": rng.normal(autoregression(0.995, rng)[:, 0], 0.3),
     }[kind]
 
 
-@pytest.mark.parametrize("kind", ["times", "heading", "daylight", "noisy drift"])
+@pytest.mark.parametrize(
+    "kind", ["times", "heading", "daylight", "noisy drift", "night", "cosine", "subject"]
+)
 def test_a_gliding_channel_is_named_and_moves_no_probability(kind):
     states, y = simulate()
-    frame = pd.DataFrame({"signal": y, kind: smooth_channel(kind, np.random.default_rng(0))})
+    frame = pd.DataFrame({kind: smooth_channel(kind, np.random.default_rng(0)), "signal": y}, dtype=float)
     fitted = jhmm.fit(frame, 2)
     assert accuracy(fitted.model, frame, states) > 0.95 and f"column {kind!r}" in fitted.notes[0]
     later, missing = (frame.assign(**{kind: x}) for x in (frame[kind] + frame[kind].std(), np.nan))
@@ -180,6 +185,28 @@ def test_a_stage_that_never_turns_back_keeps_its_states():
     y = np.stack([rng.normal(0.7 * stages), stages], axis=-1)
     fitted = jhmm.fit(y, 2)
     assert (fitted.model.smooth(y).probs.argmax(axis=-1) == stages).all() and not fitted.notes
+
+
+def test_a_copy_in_other_units_counts_once():
+    states, y = simulate()
+    frame = pd.DataFrame({"celsius": y, "fahrenheit": np.round(32 + 1.8 * y, 2)})
+    fitted = jhmm.fit(frame, 2)
+    assert "'fahrenheit'" in fitted.notes[0]
+    assert abs(fitted.model.smooth(frame).probs - jhmm.fit(y, 2).model.smooth(y).probs).mean() < 0.005
+
+
+def test_values_that_are_held_over_do_not_shorten_the_stays():
+    _, y = simulate([stats.norm(mean) for mean in (0, 1.5)], 0.02 + 0.96 * np.eye(2))
+    fitted = jhmm.fit(np.repeat(y[::3], 3), 2)
+    assert "held over" in fitted.notes[0]
+    np.testing.assert_allclose(fitted.dwell_times, 50, rtol=0.4)
+
+
+def test_repeats_that_rounding_or_a_point_mass_explains_are_kept():
+    states, y = simulate()
+    assert not jhmm.fit(y * states, 2).notes
+    rounded = np.round(30 * autoregression(0.9997, np.random.default_rng(0))[:, 0] + 200 * states)
+    assert "held over" not in str(jhmm.fit(rounded, 2))
 
 
 def test_a_column_that_numbers_the_recordings_takes_no_state():

@@ -1,25 +1,37 @@
 """Less likely models that the search's best gives way to, where the data is no Markov chain.
 
-Each module says why. `gliding` hides channels, and the others look among those that are left.
-`measures` and `smooth` hold what they judge by.
+Each module says why. `redundant` hides values before the search and `gliding` channels after it; `swings`,
+`mixtures`, `peaks` and `spread` look among what is left. `columns`, `smooth` and `measures` hold their tests.
 """
 
-from jhmm.fitting.candidates import Candidate, Choice
-from jhmm.fitting.rivals import gliding, mixtures, peaks, spread, swings
+from typing import Any
+
+import numpy as np
+
+from jhmm.fitting.candidates import Choice
+from jhmm.fitting.rivals import gliding, hiding, mixtures, peaks, redundant, spread, swings
 from jhmm.fitting.rivals.measures import Fitted
 from jhmm.fitting.search import Search
 
 
-def choose(search: Search, candidate: Candidate, seed: int) -> Choice | None:
-    """What `candidate` must give way to, if anything."""
-    best = Fitted(search, candidate)
-    if search.cells.channels.gaussian:
-        return peaks.rival(best, seed) if search.shown.size == 1 else None
-    if search.shown.size > 1 and (rest := gliding.hide(best, seed)):
-        return gliding.restore(search, rest.search.shown, _first(rest, seed) or Choice(rest.candidate))
-    return _first(best, seed)
+def find(
+    search: Search, size: int, seed: int, spectral: bool, ignored: Any
+) -> tuple[Fitted, tuple[str, ...]]:
+    """The likeliest states without any `ignored (D,)` channels or whatever else misleads, and notes on it.
+
+    With None for `ignored`, nothing is hidden.
+    """
+    lean, notes = (search, ()) if ignored is None else redundant.drop(search)
+    fewer = hiding.without(lean, ignored) if np.any(ignored) else lean
+    best = Fitted(fewer, fewer.polish(fewer.race(fewer.starts(size, seed, spectral))))
+    if ignored is not None and size > 1 and fewer.shown.sum() > 1:
+        best = gliding.hide(best, seed) or best
+    slow = lean.shown & ~best.search.shown
+    return best, notes + (gliding.NOTE.format(hiding.named(search, slow)),) * int(slow.any())
 
 
-def _first(best: Fitted, seed: int) -> Choice | None:
-    kinds = (swings, mixtures, spread) if best.search.shown.sum() > 1 else (peaks, spread)
+def choose(best: Fitted, seed: int) -> Choice | None:
+    """The first rival that `best` must give way to."""
+    kinds = [peaks] if best.search.shown.sum() == 1 else [swings, mixtures]
+    kinds = [kind for kind in (*kinds, spread) if kind is peaks or not best.search.cells.channels.gaussian]
     return next(filter(None, (kind.rival(best, seed) for kind in kinds)), None)

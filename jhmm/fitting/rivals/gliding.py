@@ -6,11 +6,10 @@ Even one that follows the regimes misleads, since the chain takes each step of a
 
 import numpy as np
 
-from jhmm.fitting.candidates import Choice, Layout
-from jhmm.fitting.rivals import smooth
-from jhmm.fitting.rivals.measures import HELD, SLACK, Fitted, on_copies, stateless
+from jhmm.fitting.rivals import columns, smooth
+from jhmm.fitting.rivals.hiding import without
+from jhmm.fitting.rivals.measures import SLACK, Fitted, stateless
 from jhmm.fitting.rivals.smooth import NOISY, RELATED, ROUGH
-from jhmm.fitting.search import Search
 
 NOTE = (
     "A likelier model was passed over. It takes slow drift for evidence of the states, in {}. The states "
@@ -23,6 +22,7 @@ UNRELATED = 0.05  # and that below which it has nothing to do with them
 SLIGHT = 0.1  # the most that smooth channels' memory counts for; smoother ones' counts by their roughness
 SMOOTHEST = 0.025  # the roughness below which a channel upsets the other rivals, even if no state rests on it
 ABRUPT = 1.05  # times the ignored channels' abruptness, from which another's shows regimes that they lack
+PLAIN = 1.1  # the abruptness below which they show none of their own
 
 
 def hide(best: Fitted, seed: int, searches: int = SEARCHES) -> Fitted | None:
@@ -34,7 +34,7 @@ def hide(best: Fitted, seed: int, searches: int = SEARCHES) -> Fitted | None:
     sliced = smooth.sliced(best, roughness)
     if not (ignored := _slowest(best, roughness, sliced, last=searches == 1)).any():
         return None
-    fewer = on_copies(search, [np.where(ignored, np.nan, search.given.rows)])
+    fewer = without(search, ignored)
     trial = best.on(fewer)
     if needed := trial.memory < (1 - SLIGHT) * best.memory - SLACK:
         trial = Fitted(fewer, fewer.race(fewer.starts(best.size, seed, spectral=False)))
@@ -47,23 +47,16 @@ def hide(best: Fitted, seed: int, searches: int = SEARCHES) -> Fitted | None:
         return None
     if found is trial:
         found = Fitted(fewer, fewer.polish(trial.candidate))
-    hidden = roughness[ignored].max()
-    if hidden == 0 or (related < UNRELATED and (not needed or _more_abrupt(found, search, ignored))):
+    hidden, left = roughness[ignored].max(), smooth.roughness(found)
+    abruptness = columns.abruptness(search)
+    plain = related < UNRELATED and abruptness[ignored].max() < PLAIN
+    # Regimes that were filtered add little to an autoregression, so only their jumps tell them from a drift.
+    filtered = (found.search.shown & (left < ROUGH) & (abruptness > ABRUPT * abruptness[ignored].max())).any()
+    if hidden == 0 or (related < UNRELATED and not needed) or (plain and filtered):
         return found
-    return found if _outweighs(found, best, related, hidden, idle) else None
-
-
-def restore(search: Search, shown: np.ndarray, choice: Choice) -> Choice:
-    """A `choice` made on the `shown (D,)` channels, with one law for all states in the others."""
-    found, size = choice.candidate, len(choice.candidate.shares)
-    pooled = stateless(search, search.pooled_layout(), size).candidate
-    shapes = found.run.parameters.emissions.graft(pooled.run.parameters.emissions.permute([0] * size), ~shown)
-    layout = Layout.of(
-        search.cells, [(found if x else pooled).layout.coordinates[d] for d, x in enumerate(shown)]
-    )
-    note = NOTE.format(", ".join(map(search.given.label, np.flatnonzero(~shown).tolist())))
-    grafted = search.run(found.run.parameters._replace(emissions=shapes), layout, 0)
-    return Choice(grafted, (note, *choice.notes), HELD)
+    if left.max() < min(NOISY, ROUGHER * hidden):
+        return None
+    return found if _outweighs(found, best, related, 0 if plain and idle else hidden, idle) else None
 
 
 def _slowest(fitted: Fitted, roughness: np.ndarray, sliced: np.ndarray, last: bool) -> np.ndarray:
@@ -73,7 +66,7 @@ def _slowest(fitted: Fitted, roughness: np.ndarray, sliced: np.ndarray, last: bo
         glides &= roughness < ROUGH / 2
     if not (glides := fitted.search.shown & (glides | sliced)).any():
         return glides
-    pace = smooth.pace(fitted.search) * (roughness > 0)
+    pace = columns.pace(fitted.search) * (roughness > 0)
     glides &= pace * np.where(sliced, 1, ROUGHER) < pace.max()
     drawn = glides & (
         (roughness < SMOOTHEST) | (smooth.explained(fitted.search.rows, fitted.weights) > SLIGHT)
@@ -81,19 +74,8 @@ def _slowest(fitted: Fitted, roughness: np.ndarray, sliced: np.ndarray, last: bo
     return glides if last and drawn.any() else drawn & (pace == pace[drawn].min(initial=1))
 
 
-def _more_abrupt(found: Fitted, search: Search, ignored: np.ndarray) -> bool:
-    """Whether a smooth channel that is left shows jumps, and the `ignored` ones fewer.
-
-    Regimes that were filtered add little to an autoregression, so only this tells them from a drift.
-    """
-    abruptness, left = smooth.abruptness(search), found.search.shown & (smooth.roughness(found) < ROUGH)
-    return bool(abruptness[left].max(initial=0) > ABRUPT * abruptness[ignored].max())
-
-
 def _outweighs(found: Fitted, best: Fitted, related: float, roughness: float, idle: bool) -> bool:
-    """Whether the `found` states have more memory and merit in their channels, and cut none in turn."""
-    if smooth.roughness(found).max() < min(NOISY, ROUGHER * roughness):
-        return False
+    """Whether the `found` states have more memory and merit in their channels than the `best`."""
     old = best.on(found.search)
     if not worth_ignoring(best.memory, old.memory, found.memory, related, roughness, idle):
         return False
