@@ -88,8 +88,28 @@ def test_bad_input_is_named(candidates, options, message):
         jhmm.select_states(y, candidates, **options)
 
 
-def test_a_slow_channel_that_one_candidate_ignores_counts_for_none():
-    y = np.c_[series(2400)[1], np.random.default_rng(0).normal(size=2400).cumsum()]
-    found = jhmm.select_states(y, [1, 2], folds=2)
-    assert found.best == 2 and all("column 1" in fit.notes[0] for fit in found.fits.values())
-    assert found.held_out[2] == pytest.approx(found.fits[2].model.log_likelihood(y * [1, np.nan]), rel=0.02)
+def test_a_channel_that_one_candidate_ignores_counts_for_none(monkeypatch):
+    """The fits are stand-ins. Unless told not to, that of three states gains by cutting up the times."""
+    states, signal = series(600)
+    y = np.c_[signal, np.arange(600)]
+    laws = {2: np.eye(2)[states], 3: np.eye(3)[np.arange(600) // 200]}
+    laws = {size: jhmm.emissions.from_weights(y, weights) for size, weights in laws.items()}
+
+    @dataclasses.dataclass
+    class Model:
+        initial: object
+        emissions: object
+
+        def log_likelihood(self, y, covariates):
+            cut = (~np.isnan(y.rows[:, 1])).sum() * (self.emissions.num_states == 3)
+            return np.full(len(y), cut / len(y))
+
+    def fit(y, size, _ignored, **_):
+        shapes, hidden = laws[size].shapes, np.array([False, size == 2]) | _ignored
+        emissions = dataclasses.replace(laws[size], shapes=shapes.graft(shapes.permute([0] * size), hidden))
+        return jhmm.Fit(Model(None, emissions), 600.0 * size, True, np.zeros(1), 1.0, 600, np.ones(size))
+
+    monkeypatch.setattr(selection, "fit", fit)
+    found = jhmm.select_states(y, [2, 3])
+    assert found.best == 2 and found.held_out[2] == found.held_out[3]
+    assert found.fits[3].model.emissions.shapes.ignored.tolist() == [False, True]

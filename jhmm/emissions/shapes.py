@@ -134,6 +134,8 @@ class Shapes:
 
     def graft(self, other: "Shapes", channels: np.ndarray) -> "Shapes":
         """With the laws of `other` in some `channels (D,)`, which are then independent of the rest."""
+        if not channels.any():
+            return self
         arrays = {
             name: np.where(channels[:, None, None], getattr(other, name), getattr(self, name))
             for name in ("coefficients", "precision", "logits")

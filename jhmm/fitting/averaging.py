@@ -21,7 +21,7 @@ def average(runner: Runner, run: Run, start: Candidate) -> Run:
     shaped = [
         d
         for d, kind in enumerate(cells.channels.kinds)
-        if kind not in ("circular", "categorical", "gaussian")
+        if kind not in ("circular", "categorical", "gaussian") and sums.emissions.weights[d, :, first:].any()
     ]
     families = {d: Families.of(cells, d) for d in shaped}
     own, histograms = table.cell_probs(likeliest.node_probs), sums.emissions

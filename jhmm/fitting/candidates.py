@@ -41,6 +41,8 @@ class Layout(NamedTuple):
 
     def graft(self, other: "Layout", channels: np.ndarray) -> "Layout":
         """With the coordinates of `other` in some `channels (D,)`."""
+        if not channels.any():
+            return self
         return Layout.of(self.cells, [(other if x else self).coordinates[d] for d, x in enumerate(channels)])
 
     def assess(self, shapes: Shapes, histograms: Histograms, simple: bool = False) -> Assessment:

@@ -74,10 +74,8 @@ def refine(
     if not by_em:
         runner = dataclasses.replace(runner, data=runner.data.in_memory())
 
-    given = parameters.emissions, layout
-    if layout is not None:
-        cells = dataclasses.replace(layout.cells, ignored=parameters.emissions.ignored)
-        runner = dataclasses.replace(runner, cells=cells)
+    given, original = parameters.emissions, layout
+    runner = runner.ignoring(given.ignored) if layout else runner
 
     with runner.bar:
         if layout is not None and adapt:
@@ -109,10 +107,10 @@ def refine(
         elif sums is None:
             unfitted = frozenset() if layout else frozenset(["emissions"])
             sums = runner.sweep(run.parameters, runner.problem(table=table, frozen=rules.frozen | unfitted))
-        if layout is not None:
+        if layout and original:
             shapes = run.parameters.emissions
             freedom = layout.assess(shapes, sums.emissions).freedom
-            emissions = _keep_ignored(shapes, layout, *given)
+            emissions = layout.graft(original, given.ignored).learned(shapes.graft(given, given.ignored))
         else:
             emissions = run.parameters.emissions
         kept = {part: getattr(model, part) for part in rules.frozen}
@@ -200,13 +198,6 @@ def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Runn
         parameters._replace(emissions=shapes),
         best.layout,
     )
-
-
-def _keep_ignored(shapes: Shapes, layout: Layout, given: Shapes, original: Any) -> Learned:
-    """The refined emissions, with the `given` laws of any channels that the model ignores."""
-    if (ignored := given.ignored).any():
-        shapes, layout = shapes.graft(given, ignored), layout.graft(original, ignored)
-    return layout.learned(shapes)
 
 
 def _singular(parameters: Parameters) -> bool:

@@ -66,6 +66,12 @@ class Runner:
         vars(other)["rules"] = rules
         return other
 
+    def ignoring(self, channels: np.ndarray) -> "Runner":
+        """The same, with any of the `channels (D,)` encoded as missing."""
+        if self.cells is None or not channels.any():
+            return self
+        return dataclasses.replace(self, cells=dataclasses.replace(self.cells, ignored=channels))
+
     def encode(self, y: Observations) -> list[Any]:
         if self.cells is None:
             return y.pack(self.origin)

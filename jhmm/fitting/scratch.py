@@ -103,11 +103,12 @@ def _finish(
         run = runner.run(parameters._replace(emissions=start), search.limit, tolerance)
         emissions, order = run.parameters.emissions, np.argsort(run.parameters.emissions.mean[:, 0])
     else:
+        runner = runner.ignoring(ignored := parameters.emissions.ignored)
         run = runner.run(parameters, search.limit, tolerance, table=candidate.layout.placed, frozen=held)
         run = run if held or candidate.simple else averaging.average(runner, run, candidate)
-        emissions = candidate.layout.learned(run.parameters.emissions)
+        emissions = candidate.layout.learned(run.parameters.emissions.graft(parameters.emissions, ignored))
         histograms = (run.statistics.emissions or sums.emissions).weights
-        order = np.lexsort(assembly.medians(cells, histograms, int(emissions.shapes.ignored.argmin())))
+        order = np.lexsort(assembly.medians(cells, histograms, int(ignored.argmin())))
     freedom, names = candidate.assessment.freedom, runner.data.first.y.names
     return assembly.conclude(runner, run, run.statistics, emissions, freedom, names, steps), order
 
@@ -122,7 +123,7 @@ def _search(
     price = assembly.fewest_parameters(candidate.run.parameters.emissions) * np.log(steps) / 2
     spare = [] if labelled or choice else best.search.spare(candidate, price)
     if notes:
-        return spare, hiding.restore(sampled, best.search.shown, choice or Choice(candidate), notes)
+        return spare, hiding.restore(sampled, best.search, choice or Choice(candidate), notes)
     if choice:
         return spare, choice
     if sampled is not whole:

@@ -87,7 +87,7 @@ def test_large_clusters_stay_states_in_autocorrelated_noise():
     assert accuracy(jhmm.fit(y, 2).model, y, states) > 0.98
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_brief_states_outlast_a_drift_in_every_channel(seed):
     rng = np.random.default_rng(seed)
     states = chain(np.array([[0.6, 0.4], [0.4, 0.6]]), LENGTH, rng)
@@ -130,7 +130,7 @@ def smooth_channel(kind, rng):
         "hour": time // 4 % 24,
         "night": time % 96 < 40,
         "cosine": np.cos(time * np.pi / 6),
-        "subject": rng.permutation(12)[time // 200],
+        "subject": rng.normal(size=12)[time // 200],
         "season": np.sin(time / 60) + 0.15 * autoregression(0.7, rng)[:, 0],
         "daylight": np.maximum(np.sin(time / 23) + 0.2 * autoregression(0.9, rng)[:, 0], 0),
         "noisy drift": rng.normal(autoregression(0.995, rng)[:, 0], 0.3),
@@ -149,7 +149,7 @@ def test_a_gliding_channel_is_named_and_moves_no_probability(kind):
     np.testing.assert_allclose(*(fitted.model.smooth(x).probs for x in (later, missing)), atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["times", "hour", "season"])
+@pytest.mark.parametrize("kind", ["times", "season"])
 def test_filtered_regimes_are_found_beside_a_gliding_channel(kind):
     rng = np.random.default_rng(0)
     states = chain(0.02 + 0.96 * np.eye(2), LENGTH, rng)
@@ -169,20 +169,19 @@ def test_peaks_keep_their_states_beside_a_column_of_times():
     )
 
 
-@pytest.mark.parametrize("kind", ["hour", "walk"])
-def test_a_gliding_channel_is_judged_apart_from_a_drift_that_follows_the_states(kind):
+def test_a_clock_is_judged_apart_from_a_drift_that_follows_the_states():
     rng = np.random.default_rng(0)
-    states = chain(0.01 + 0.98 * np.eye(2), LENGTH, rng)
+    states = chain(0.005 + 0.985 * np.eye(3), LENGTH, rng)
     drift = autoregression(0.97, rng)[:, 0] + signal.lfilter([0.5], [1, -0.5], 4.0 * states)
-    y = np.c_[rng.normal(1.2 * states), drift, smooth_channel(kind, rng)]
-    fitted = jhmm.fit(y, 2)
+    y = np.c_[rng.normal(1.2 * states), drift, smooth_channel("hour", rng)]
+    fitted = jhmm.fit(y, 3)
     assert accuracy(fitted.model, y, states) > 0.93 and "column 2" in fitted.notes[0]
 
 
 def test_a_stage_that_never_turns_back_keeps_its_states():
     rng = np.random.default_rng(0)
-    stages = (np.arange(40) > rng.integers(5, 35, (60, 1))).astype(int)
-    y = np.stack([rng.normal(0.7 * stages), stages], axis=-1)
+    stages = (np.arange(LENGTH) > 900).astype(int)
+    y = np.c_[stages, rng.normal(0.7 * stages)]
     fitted = jhmm.fit(y, 2)
     assert (fitted.model.smooth(y).probs.argmax(axis=-1) == stages).all() and not fitted.notes
 

@@ -39,10 +39,8 @@ def hide(best: Fitted, seed: int, searches: int = SEARCHES) -> Fitted | None:
     if needed := trial.memory < (1 - SLIGHT) * best.memory - SLACK:
         trial = Fitted(fewer, fewer.race(fewer.starts(best.size, seed, spectral=False)))
     found = (searches > 1 and hide(trial, seed, searches - needed)) or trial
-    related, idle = (
-        smooth.explained(search.rows[:, ignored], found.weights).max(),
-        bool(sliced[ignored].any()),
-    )
+    related = smooth.explained(search.rows[:, ignored], found.weights).max()
+    idle = bool(sliced[ignored].any())
     if related > RELATED and not idle:
         return None
     if found is trial:
@@ -68,9 +66,8 @@ def _slowest(fitted: Fitted, roughness: np.ndarray, sliced: np.ndarray, last: bo
         return glides
     pace = columns.pace(fitted.search) * (roughness > 0)
     glides &= pace * np.where(sliced, 1, ROUGHER) < pace.max()
-    drawn = glides & (
-        (roughness < SMOOTHEST) | (smooth.explained(fitted.search.rows, fitted.weights) > SLIGHT)
-    )
+    cut = smooth.explained(fitted.search.rows, fitted.weights) > SLIGHT
+    drawn = glides & (cut | (roughness < SMOOTHEST))
     return glides if last and drawn.any() else drawn & (pace == pace[drawn].min(initial=1))
 
 

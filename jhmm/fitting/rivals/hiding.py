@@ -1,5 +1,7 @@
 """Hide values from a search, and turn what it finds into a model of all the channels."""
 
+import dataclasses
+
 import numpy as np
 
 from jhmm.fitting.candidates import Choice
@@ -12,14 +14,19 @@ def without(search: Search, hidden: np.ndarray) -> Search:
     return on_copies(search, [np.where(hidden, np.nan, search.given.rows)])
 
 
-def restore(search: Search, shown: np.ndarray, choice: Choice, notes: tuple[str, ...]) -> Choice:
-    """A `choice` made on the `shown (D,)` channels, with one law for all states in the others."""
-    found = choice.candidate
+def restore(search: Search, rest: Search, choice: Choice, notes: tuple[str, ...]) -> Choice:
+    """A `choice` made on the `rest` of the values, with one law for all states in the channels that it lacks.
+
+    The last run knows such channels by that law. It cannot know single values, or anything with one state.
+    """
+    found, hidden = choice.candidate, ~rest.shown
     size, parameters = len(found.shares), found.run.parameters
     pooled = stateless(search, search.pooled_layout(), size).candidate
-    shapes = parameters.emissions.graft(pooled.run.parameters.emissions.permute([0] * size), ~shown)
-    grafted = search.run(parameters._replace(emissions=shapes), found.layout.graft(pooled.layout, ~shown), 0)
-    return Choice(grafted, notes + choice.notes, HELD)
+    shapes = parameters.emissions.graft(pooled.run.parameters.emissions.permute([0] * size), hidden)
+    grafted = search.run(parameters._replace(emissions=shapes), found.layout.graft(pooled.layout, hidden), 0)
+    unknown = size == 1 or (np.isnan(rest.rows) != np.isnan(search.rows))[:, rest.shown].any()
+    grafted = dataclasses.replace(grafted, simple=found.simple)
+    return Choice(grafted, notes + choice.notes, HELD if unknown else choice.held)
 
 
 def named(search: Search, channels: np.ndarray) -> str:
