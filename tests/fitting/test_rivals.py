@@ -204,8 +204,9 @@ def test_values_that_are_held_over_do_not_shorten_the_stays():
 def test_repeats_that_rounding_or_a_point_mass_explains_are_kept():
     states, y = simulate()
     assert not jhmm.fit(y * states, 2).notes
-    rounded = np.round(30 * autoregression(0.9997, np.random.default_rng(0))[:, 0] + 200 * states)
-    assert "held over" not in str(jhmm.fit(rounded, 2))
+    smooth = 30 * autoregression(0.9997, np.random.default_rng(0))[:, 0] + 200 * states
+    partly_rounded = np.where(np.arange(LENGTH) < 1600, smooth.round(), smooth)
+    assert "held over" not in str(jhmm.fit(partly_rounded, 2))
 
 
 def test_a_column_that_numbers_the_recordings_takes_no_state():

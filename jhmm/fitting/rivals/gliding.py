@@ -66,7 +66,8 @@ def _slowest(fitted: Fitted, roughness: np.ndarray, sliced: np.ndarray, last: bo
         return glides
     pace = columns.pace(fitted.search) * (roughness > 0)
     glides &= pace * np.where(sliced, 1, ROUGHER) < pace.max()
-    cut = smooth.explained(fitted.search.rows, fitted.weights) > SLIGHT
+    ranks = columns.ranks(fitted.search)  # a state may hold both ends, as of an angle
+    cut = np.maximum(*(smooth.explained(x, fitted.weights) for x in (ranks, abs(ranks)))) > SLIGHT
     drawn = glides & (cut | (roughness < SMOOTHEST))
     return glides if last and drawn.any() else drawn & (pace == pace[drawn].min(initial=1))
 

@@ -1,7 +1,6 @@
 """Values that only repeat others, and which the chain would take for fresh evidence."""
 
 import numpy as np
-import scipy
 
 from jhmm.fitting.rivals import columns
 from jhmm.fitting.rivals.hiding import named, without
@@ -15,7 +14,7 @@ STALE = (
 ALIKE = 0.999  # the rank correlation of a copy, which is more than a copula can follow
 SOME = 0.1  # the least share of repeats that matters
 DISTINCT = 100  # values, below which repeats may be those of a state's own level
-RARER = 5  # times as many repeats as moves to the next value, which rounding would make about as common
+RARER = 5  # times as many repeats as moves of any one size; rounding makes its own step about as common
 
 
 def drop(search: Search) -> tuple[Search, tuple[str, ...]]:
@@ -37,8 +36,11 @@ def _copied(search: Search) -> np.ndarray:
 def _stale(search: Search) -> np.ndarray:
     """Which values `(N, D)` repeat the last, in channels where no point mass or rounding explains that."""
     continuous = np.where(search.codes > search.cells.missing, search.rows, np.nan)
-    places = scipy.stats.rankdata(continuous, "dense", axis=0, nan_policy="omit")
-    moves = abs(columns.moves(search, places))
-    least = np.maximum(SOME * np.isfinite(moves).sum(axis=0), RARER * (moves == 1).sum(axis=0))
-    fine = np.fmax.reduce(places) > DISTINCT
-    return (moves == 0) & ((moves == 0).sum(axis=0) > least) & fine & ~columns.held(search)
+    moves = columns.moves(search, continuous)
+    stale = (moves == 0) & ~columns.held(search)
+    for d in np.flatnonzero(stale.any(axis=0)):
+        sizes = abs(moves[:, d])
+        on_grid = np.unique(np.log(sizes[sizes > 0]).round(3), return_counts=True)[1].max(initial=0)
+        fine = len(np.unique(continuous[:, d])) > DISTINCT
+        stale[:, d] &= fine and stale[:, d].sum() > max(SOME * np.isfinite(sizes).sum(), RARER * on_grid)
+    return stale
