@@ -27,6 +27,8 @@ def drop(search: Search) -> tuple[Search, tuple[str, ...]]:
 
 def _copied(search: Search) -> np.ndarray:
     """Which channels rise or fall with an earlier one, as in other units, `(D,)`."""
+    if search.shown.size == 1:
+        return np.zeros(1, bool)
     ranks = np.nan_to_num(columns.ranks(search))
     products = ranks.T @ ranks
     alike = products**2 > ALIKE**2 * np.outer(products.diagonal(), products.diagonal())
