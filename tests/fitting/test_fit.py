@@ -170,8 +170,10 @@ def test_a_copy_of_a_channel_does_not_mislead_refine():
     states, y = simulate([stats.norm(mean) for mean in (0, 1.5)])
     y = np.c_[y, 1.8 * y + 32 + np.random.default_rng(0).normal(0, 0.01, LENGTH)]
     joint = jhmm.HMM(np.ones(2) / 2, STICKY, jhmm.emissions.from_weights(y, np.eye(2)[states]))
-    refined = jhmm.refine(joint, y, method="gradient")
-    assert accuracy(refined.model, y, states) > 0.9 and "EM took the place of gradients" in str(refined)
+    for method in ("em", "gradient"):
+        refined = jhmm.refine(joint, y, method=method)
+        assert accuracy(refined.model, y, states) > 0.9
+        assert ("EM took the place of gradients" in str(refined)) == (method == "gradient")
     ignoring = jhmm.fit(y, 2).model
     refined, copy = jhmm.refine(ignoring, y, max_iterations=8).model, y * [np.nan, 1]
     assert accuracy(refined, y, states) > 0.9

@@ -87,7 +87,7 @@ def test_large_clusters_stay_states_in_autocorrelated_noise():
     assert accuracy(jhmm.fit(y, 2).model, y, states) > 0.98
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(3))
 def test_brief_states_outlast_a_drift_in_every_channel(seed):
     rng = np.random.default_rng(seed)
     states = chain(np.array([[0.6, 0.4], [0.4, 0.6]]), LENGTH, rng)
@@ -138,7 +138,7 @@ def smooth_channel(kind, rng):
 
 
 @pytest.mark.parametrize(
-    "kind", ["times", "heading", "daylight", "noisy drift", "night", "cosine", "subject"]
+    "kind", ["times", "walk", "heading", "hour", "daylight", "noisy drift", "night", "cosine", "subject"]
 )
 def test_a_gliding_channel_is_named_and_moves_no_probability(kind):
     states, y = simulate()

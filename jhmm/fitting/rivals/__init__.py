@@ -32,6 +32,8 @@ def find(
 
 def choose(best: Fitted, seed: int) -> Choice | None:
     """The first rival that `best` must give way to."""
-    kinds = [peaks] if best.search.shown.sum() == 1 else [swings, mixtures]
-    kinds = [kind for kind in (*kinds, spread) if kind is peaks or not best.search.cells.channels.gaussian]
+    single = best.search.shown.sum() == 1
+    if best.search.cells.channels.gaussian:
+        return peaks.rival(best, seed) if single else None
+    kinds = (peaks, spread) if single else (swings, mixtures, spread)
     return next(filter(None, (kind.rival(best, seed) for kind in kinds)), None)

@@ -7,7 +7,7 @@ from jhmm.fitting.search import Search
 
 REGULAR, FEW = 0.78, 20  # a counter makes this share of its moves alike, and more than so many
 STRETCH, EXACT = 8192, 1e-3  # steps in which a period is sought, and the share of variance that it may leave
-HELD = 0.85  # the share of steps without a move from which a channel is a label, and not a measurement
+STILL = 0.85  # the share of steps without a move from which a channel is a label, and not a measurement
 WRAP = 0.9  # of a channel's range
 LAGS = 4, 16  # steps within which a filtered jump is over
 
@@ -36,7 +36,7 @@ def clocks(search: Search) -> np.ndarray:
 def held(search: Search) -> np.ndarray:
     """Which channels seldom move at all."""
     changes = moves(search, search.rows)
-    return (changes == 0).sum(axis=0) > HELD * np.isfinite(changes).sum(axis=0)
+    return (changes == 0).sum(axis=0) > STILL * np.isfinite(changes).sum(axis=0)
 
 
 def pace(search: Search) -> np.ndarray:

@@ -11,7 +11,8 @@ import numpy as np
 from jhmm.emissions.coordinate import stack
 from jhmm.fitting import starts
 from jhmm.fitting.candidates import Choice, Layout
-from jhmm.fitting.rivals.measures import HELD, KEPT, SLACK, Fitted, on_copies
+from jhmm.fitting.rivals.hiding import without
+from jhmm.fitting.rivals.measures import HELD, KEPT, SLACK, Fitted
 from jhmm.fitting.search import HEAT
 
 NOTE = (
@@ -55,6 +56,5 @@ def _worthiest(field: Iterable[Fitted]) -> Fitted:
 
 def _real_within(best: Fitted, other: Fitted) -> bool:
     """Whether the states still add to an autoregression on the steps of the largest state of `other`."""
-    inside = other.path[:, None] == other.candidate.shares.argmax()
-    part = on_copies(best.search, [np.where(inside, best.search.given.rows, np.nan)])
+    part = without(best.search, other.path[:, None] != other.candidate.shares.argmax())
     return Fitted(part, part.run(best.candidate.run.parameters, best.candidate.layout, HEAT)).surplus > SLACK
