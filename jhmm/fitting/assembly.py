@@ -11,7 +11,7 @@ from jhmm.emissions import Gaussian, Learned
 from jhmm.emissions.cells import Cells
 from jhmm.emissions.logspline import FREE
 from jhmm.emissions.shapes import Shapes
-from jhmm.fitting.data import Data
+from jhmm.fitting.data import BRIEF, Data
 from jhmm.fitting.em import Run
 from jhmm.fitting.objective import Parameters, Problem, Statistics
 from jhmm.fitting.result import Fit
@@ -127,9 +127,7 @@ def conclude(
         exact = dataclasses.replace(runner, cells=None)
         log_likelihood = exact.log_likelihood(Parameters(initial, transition, model.emissions, regression))
     else:
-        log_likelihood = float(
-            np.sum(model.log_likelihood(data.first.y, covariates=data.first.covariates), dtype=np.float64)
-        )
+        log_likelihood = _log_likelihood(model, data)
 
     moves = rules.moves.sum() - len(initial)
     counts = {
@@ -153,6 +151,14 @@ def conclude(
         rules.initial,
         tuple(sorted(rules.frozen)),
     )
+
+
+def _log_likelihood(model: HMM, data: Data) -> float:
+    """By smoothing if that costs little, since the caller's next step then has nothing to compile."""
+    y, x = data.first.y, data.first.covariates
+    if data.steps <= BRIEF:
+        return float(np.sum(model.smooth(y, covariates=x).log_likelihood, dtype=np.float64))
+    return float(np.sum(model.log_likelihood(y, covariates=x), dtype=np.float64))
 
 
 def _count_emissions(emissions: Any, freedom: np.ndarray | None) -> float:

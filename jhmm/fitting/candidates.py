@@ -34,11 +34,6 @@ class Layout(NamedTuple):
         table = cells.table(dict(enumerate(coordinates)))
         return cls(cells, coordinates, table, jax.device_put(table) if jax.process_count() == 1 else table)
 
-    @classmethod
-    def straight(cls, cells: Cells) -> "Layout":
-        """In which a simple shape is a Gaussian in the values themselves."""
-        return cls.of(cells, [choices[0] for choices in cells.candidates])
-
     def graft(self, other: "Layout", channels: np.ndarray) -> "Layout":
         """With the coordinates of `other` in some `channels (D,)`."""
         if not channels.any():

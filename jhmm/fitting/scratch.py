@@ -13,6 +13,7 @@ from jhmm.fitting.candidates import Candidate, Choice
 from jhmm.fitting.data import Data
 from jhmm.fitting.result import Fit
 from jhmm.fitting.rivals import hiding
+from jhmm.fitting.rivals.measures import Fitted
 from jhmm.fitting.runner import Runner, progress_bar
 from jhmm.fitting.search import Search
 from jhmm.observations import Origin, as_origin, choose_origin
@@ -118,7 +119,10 @@ def _search(
 ) -> tuple[list[int], Choice]:
     """Search on a sample and settle on all the data. Gives the spare states and the choice."""
     sampled, learned = whole.sampled(), not whole.cells.channels.gaussian
-    best, notes = rivals.find(sampled, size, seed, spectral, ignored if learned and not labelled else None)
+    if learned and not labelled:
+        best, notes = rivals.find(sampled, size, seed, spectral, ignored)
+    else:
+        best, notes = Fitted(sampled, sampled.likeliest(size, seed, spectral)), ()
     candidate, choice = best.candidate, None if labelled or size == 1 else rivals.choose(best, seed)
     price = assembly.fewest_parameters(candidate.run.parameters.emissions) * np.log(steps) / 2
     spare = [] if labelled or choice else best.search.spare(candidate, price)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy
 
 from jhmm.emissions import estimation, smoothness
 from jhmm.emissions.cells import Cells, Histograms
@@ -55,6 +56,17 @@ class Search:
     @functools.cached_property
     def codes(self) -> np.ndarray:
         return self.cells.encode(self.rows)
+
+    @functools.cached_property
+    def ranks(self) -> np.ndarray:
+        """Each value's rank in its channel `(N, D)`, from -1/2 to 1/2."""
+        places = scipy.stats.rankdata(self.rows, axis=0, nan_policy="omit")
+        return places / (np.isfinite(places).sum(axis=0) + 1) - 0.5
+
+    @functools.cached_property
+    def straight(self) -> Layout:
+        """The coordinates in which a simple shape is a Gaussian in the values themselves."""
+        return Layout.of(self.cells, [choices[0] for choices in self.cells.candidates])
 
     def imply(self, guess: starts.Guess, layout: Layout) -> Parameters:
         return starts.parameters(guess, self.cells, layout.table, self.codes)
@@ -107,6 +119,10 @@ class Search:
             if candidate.run.converged and candidate.score < before.score + enough:
                 break
         return candidate
+
+    def likeliest(self, size: int, seed: int, spectral: bool) -> Candidate:
+        """The whole search."""
+        return self.polish(self.race(self.starts(size, seed, spectral)))
 
     def polish(self, winner: Candidate) -> Candidate:
         """All of the search that follows the race."""

@@ -84,8 +84,10 @@ def _tiled(
     def cost(width: int) -> int:
         return -(-batch // width) * (width + 24) * (2 if one_way or whole(width) else 3)
 
-    widths = [n for n in (128, 64, 32, 16, 8) if n <= min(lanes, batch)]  # others waste vector lanes
-    widths += [batch] if not widths or (states > UNROLLED and batch < lanes) else []
+    # Other widths waste vector lanes. The batch's own wastes less than a strip that overlaps another.
+    widths = [n for n in (128, 64, 32, 16, 8) if n <= min(lanes, batch)]
+    if batch < 8 or (batch < lanes and (states > UNROLLED or one_way or whole(batch) or not whole(8))):
+        widths.append(batch)
     return tile(min(widths, key=cost), 1)
 
 

@@ -17,14 +17,11 @@ from jhmm.fitting.search import Search
 def find(
     search: Search, size: int, seed: int, spectral: bool, ignored: Any
 ) -> tuple[Fitted, tuple[str, ...]]:
-    """The likeliest states without any `ignored (D,)` channels or whatever else misleads, and notes on it.
-
-    With None for `ignored`, nothing is hidden.
-    """
-    lean, notes = (search, ()) if ignored is None else redundant.drop(search)
+    """The likeliest states without any `ignored (D,)` channels or whatever else misleads, and notes."""
+    lean, notes = redundant.drop(search)
     fewer = hiding.without(lean, ignored) if np.any(ignored) else lean
-    best = Fitted(fewer, fewer.polish(fewer.race(fewer.starts(size, seed, spectral))))
-    if ignored is not None and size > 1 and fewer.shown.sum() > 1:
+    best = Fitted(fewer, fewer.likeliest(size, seed, spectral))
+    if size > 1 and fewer.shown.sum() > 1:
         best = gliding.hide(best, seed) or best
     slow = lean.shown & ~best.search.shown
     return best, notes + (gliding.NOTE.format(hiding.named(search, slow)),) * int(slow.any())

@@ -19,12 +19,6 @@ def moves(search: Search, values: np.ndarray) -> np.ndarray:
     return changes
 
 
-def ranks(search: Search) -> np.ndarray:
-    """Each value's rank `(N, D)`, from -1/2 to 1/2."""
-    places = scipy.stats.rankdata(search.rows, axis=0, nan_policy="omit")
-    return places / (np.isfinite(places).sum(axis=0) + 1) - 0.5
-
-
 def clocks(search: Search) -> np.ndarray:
     """Which channels never turn back within a sequence, count in equal steps, or repeat exactly."""
     sequences = search.given.sequences
@@ -41,7 +35,7 @@ def held(search: Search) -> np.ndarray:
 
 def pace(search: Search) -> np.ndarray:
     """How far each channel moves in a step on average, as a share of its ranks."""
-    sizes = abs(moves(search, ranks(search)))
+    sizes = abs(moves(search, search.ranks))
     return np.nansum(sizes, axis=0) / (np.isfinite(sizes).sum(axis=0) + 1)
 
 

@@ -39,7 +39,7 @@ def hide(best: Fitted, seed: int, searches: int = SEARCHES) -> Fitted | None:
     if needed := trial.memory < (1 - SLIGHT) * best.memory - SLACK:
         trial = Fitted(fewer, fewer.race(fewer.starts(best.size, seed, spectral=False)))
     found = (searches > 1 and hide(trial, seed, searches - needed)) or trial
-    related = smooth.explained(search.rows[:, ignored], found.weights).max()
+    related = smooth.explained(search.ranks[:, ignored], found.weights).max()
     idle = bool(sliced[ignored].any())
     if related > RELATED and not idle:
         return None
@@ -66,7 +66,7 @@ def _slowest(fitted: Fitted, roughness: np.ndarray, sliced: np.ndarray, last: bo
         return glides
     pace = columns.pace(fitted.search) * (roughness > 0)
     glides &= pace * np.where(sliced, 1, ROUGHER) < pace.max()
-    ranks = columns.ranks(fitted.search)  # a state may hold both ends, as of an angle
+    ranks = fitted.search.ranks  # a state may hold both ends, as of an angle
     cut = np.maximum(*(smooth.explained(x, fitted.weights) for x in (ranks, abs(ranks)))) > SLIGHT
     drawn = glides & (cut | (roughness < SMOOTHEST))
     return glides if last and drawn.any() else drawn & (pace == pace[drawn].min(initial=1))

@@ -8,7 +8,6 @@ Densities free enough would all fit the pooled values alike, and differ only in 
 import dataclasses
 
 import numpy as np
-import scipy
 from scipy.special import entr
 
 from jhmm.emissions import estimation
@@ -117,9 +116,8 @@ def _randomness(candidate: Candidate) -> np.ndarray:
 def _leftover(fitted: Fitted) -> float:
     """By how many standard errors a channel's rank, or its size, lasts longer than the chain predicts."""
     search, candidate, weights = fitted.search, fitted.candidate, fitted.weights
-    ranks = scipy.stats.rankdata(search.rows[:, search.shown], axis=0, nan_policy="omit")
-    sizes = abs(ranks - np.nanmean(ranks, axis=0))
-    values = np.nan_to_num(np.hstack([x - np.nanmean(x, axis=0) for x in (ranks, sizes)]))
+    ranks = search.ranks[:, search.shown]
+    values = np.nan_to_num(np.hstack([ranks, abs(ranks) - np.nanmean(abs(ranks), axis=0)]))
     values = np.c_[values, values[:, ranks.shape[1] :].sum(axis=1)]
     transition = candidate.run.parameters.transition
     means = weights.T @ values / (weights.sum(axis=0)[:, None] + 1)

@@ -13,7 +13,7 @@ from scipy.special import log_softmax, logsumexp, softmax, xlogy
 
 from jhmm.emissions import estimation
 from jhmm.emissions.smoothness import SIMPLE
-from jhmm.fitting.candidates import Candidate, Choice, Layout
+from jhmm.fitting.candidates import Candidate, Choice
 from jhmm.fitting.moves import gaussian_terms
 from jhmm.fitting.objective import Parameters
 from jhmm.fitting.rivals.measures import Fitted
@@ -34,8 +34,8 @@ def rival(best: Fitted, seed: int) -> Choice | None:
     search = best.search
     if (parameters := _start(search, best.candidate, int(search.shown.argmax()))) is None:
         return None
-    simple, layout = dataclasses.replace(search, simple=True), Layout.straight(search.cells)
-    start, climbed = (simple.run(parameters, layout, iterations) for iterations in (0, 45))
+    simple = dataclasses.replace(search, simple=True)
+    start, climbed = (simple.run(parameters, search.straight, iterations) for iterations in (0, 45))
     if abs(climbed.shares - start.shares).max() > STRADDLING:  # even Gaussians leave their peaks
         return Choice(start, (NOTE,), ("emissions",))
     return Choice(climbed, (NOTE,))
@@ -60,7 +60,7 @@ def _start(search: Search, candidate: Candidate, d: int) -> Parameters | None:
         return None
     moves = shares[:, triples[:, 0]] @ shares[:, triples[:, 1]].T + 0.1
     histograms = histograms.sum(axis=1, keepdims=True) * np.pad(shares, [(0, 0), (first, 0)])
-    gaussians = estimation.fit_shapes(cells, Layout.straight(cells).table, histograms, SIMPLE)
+    gaussians = estimation.fit_shapes(cells, search.straight.table, histograms, SIMPLE)
     return Parameters(moves.sum(axis=0), moves, estimation.join(cells, [gaussians], shapes.factor))
 
 

@@ -29,7 +29,7 @@ def _copied(search: Search) -> np.ndarray:
     """Which channels rise or fall with an earlier one, as in other units, `(D,)`."""
     if search.shown.size == 1:
         return np.zeros(1, bool)
-    ranks = np.nan_to_num(columns.ranks(search))
+    ranks = np.nan_to_num(search.ranks)
     products = ranks.T @ ranks
     alike = products**2 > ALIKE**2 * np.outer(products.diagonal(), products.diagonal())
     return np.tril(alike, -1).any(axis=1) & (np.count_nonzero(ranks, axis=0) > columns.FEW)

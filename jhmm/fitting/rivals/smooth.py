@@ -37,21 +37,21 @@ def sliced(fitted: Fitted, roughness: np.ndarray) -> np.ndarray:
     """
     if not (cut := roughness < NOISY).any():
         return cut
-    cut &= explained(fitted.search.rows, fitted.weights) > RELATED
+    cut &= explained(fitted.search.ranks, fitted.weights) > RELATED
     cut[cut] = [not _has_valley(column, fitted.path) for column in fitted.search.rows.T[cut]]
     return cut & ((roughness == 0) | (cut.any() and fitted.idle))
 
 
-def explained(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The share of each column's variance in rank that lies between states of these `weights (N, K)`.
+def explained(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The share of each column's variance that lies between states of these `weights (N, K)`.
 
     What the same states explain when moved in time is chance, and is taken off.
     """
-    ranks, seen = scipy.stats.rankdata(rows, axis=0, nan_policy="omit"), ~np.isnan(rows)
-    ranks = np.nan_to_num(ranks - (seen.sum(axis=0) + 1) / 2)
-    turned = (np.roll(weights, turn * len(rows) // 8, axis=0) for turn in range(8))
-    shares = np.stack([((ranks.T @ w) ** 2 / (seen.T @ w + 1)).sum(axis=1) for w in turned])
-    return (shares[0] - shares[1:].mean(axis=0)) / ((ranks**2).sum(axis=0) + 1e-9)
+    seen = ~np.isnan(values)
+    values = np.nan_to_num(values - np.nansum(values, axis=0) / np.maximum(seen.sum(axis=0), 1))
+    turned = (np.roll(weights, turn * len(values) // 8, axis=0) for turn in range(8))
+    shares = np.stack([((values.T @ w) ** 2 / (seen.T @ w + 1)).sum(axis=1) for w in turned])
+    return (shares[0] - shares[1:].mean(axis=0)) / ((values**2).sum(axis=0) + 1e-9)
 
 
 def _has_valley(column: np.ndarray, path: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jhmm.emissions.coordinate import stack
 from jhmm.fitting import starts
-from jhmm.fitting.candidates import Choice, Layout
+from jhmm.fitting.candidates import Choice
 from jhmm.fitting.rivals.hiding import without
 from jhmm.fitting.rivals.measures import HELD, KEPT, SLACK, Fitted
 from jhmm.fitting.search import HEAT
@@ -35,7 +35,7 @@ def rival(best: Fitted, seed: int) -> Choice | None:
         return None
     entrants = (
         (search.imply(guess, layout), layout)
-        for layout in (Layout.straight(search.cells), candidate.layout)
+        for layout in (search.straight, candidate.layout)
         for guess in starts.by_departures(
             search.rows, search.cells, stack(layout.coordinates), best.size, rng
         )
