@@ -13,19 +13,19 @@ import numpy as np
 import scipy
 
 from jhmm import inference
-from jhmm.emissions import Emissions
+from jhmm.emissions import Emissions, Gaussian, Learned
 from jhmm.emissions.arrays import to_host
 from jhmm.emissions.cells import Cells
 from jhmm.emissions.logspline import FREE
 from jhmm.fitting import Fit, climb, prepare, refine
-from jhmm.fitting.data import Data, Part
+from jhmm.fitting.data import Data
 from jhmm.fitting.em import MAX_PASSES
 from jhmm.fitting.objective import Batch, Parameters, Problem
 from jhmm.inference import hints
 from jhmm.model import HMM
 from jhmm.observations import check_count, parse, unshift
 
-GROUP = 20  # replicates fitted side by side; each group waits for its slowest
+GROUP = 20  # replicates drawn together
 GROUP_NUMBERS = 2**23  # at most this many replicates times steps times states times channels
 TOLERANCE = 0.005
 LEAST_ROUGHNESS = 10.0  # enough for a skew or a shoulder that the fit smoothed away
@@ -148,7 +148,7 @@ def bootstrap(
     """Confidence intervals for `fit`, which was fitted to `y` with these `states` and `covariates`.
 
     Each replicate is simulated from the fitted model with the lengths, gaps, covariates and labelled steps
-    of y, and refitted by EM from that model, many side by side. The number of states and the channels' kinds
+    of y, and refitted by EM from that model, many at a time. The number of states and the channels' kinds
     stay as fitted, so the intervals leave out the doubt about those.
     """
     if not isinstance(fit, Fit):
@@ -158,13 +158,13 @@ def bootstrap(
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}")
     model = fit.model
     reading = {"names": model.names, "channels": model.emissions.num_channels, "regression": model.regression}
-    part = Data.read(y, states, covariates, **reading).in_memory().first  # type: ignore[arg-type]
-    if (steps := int((~np.isnan(part.y.rows).all(1)).sum())) != fit.steps:
+    data = Data.read(y, states, covariates, **reading).in_memory()  # type: ignore[arg-type]
+    if (steps := int((~np.isnan(data.first.y.rows).all(1)).sum())) != fit.steps:
         raise ValueError(
             f"y has {steps} observed steps, but the fit saw {fit.steps}: pass the data that was fitted"
         )
 
-    refitted = list(_replicates(fit, part, replicates, jax.random.key(seed)))
+    refitted = list(_replicates(fit, data, replicates, jax.random.key(seed)))
     if (unfinished := sum(not converged for _, converged in refitted)) > replicates / 10:
         message = (
             f"{unfinished} of {replicates} replicates did not converge, so the intervals may be too narrow"
@@ -173,19 +173,21 @@ def bootstrap(
     return Bootstrap(fit, [model for model, _ in refitted], level)
 
 
-def _replicates(fit: Fit, part: Part, count: int, key: jax.Array) -> Iterator[tuple[HMM, bool]]:
+def _replicates(fit: Fit, data: Data, count: int, key: jax.Array) -> Iterator[tuple[HMM, bool]]:
     """Refitted models, and whether each converged."""
     model: Any = fit.model
+    part = data.first
     options: dict[str, Any] = {"covariates": part.covariates, "initial": fit.initial, "frozen": fit.frozen}
     start, problem, cells = prepare(model, part.y, states=part.known, **options)
     start = _loosened(start, cells) if cells else start
 
-    def side_by_side(values: Any, known: Any) -> Iterator[tuple[HMM, bool]]:
+    def by_steps(values: Any, known: Any) -> Iterator[tuple[HMM, bool]]:
         values = [cells.encode(batch) for batch in values] if cells else values
-        return models(_refit(start, problem, values, known))  # starts now, and is waited for when read
-
-    def models(refitted: Any) -> Iterator[tuple[HMM, bool]]:
-        for found, converged in _unstack(to_host(refitted)):
+        if _side_by_side():
+            refitted = _unstack(to_host(_refit_all(start, problem, values, known)))
+        else:
+            refitted = (to_host(_refit(start, problem, *each)) for each in _unstack((values, known)))
+        for found, converged in refitted:
             if cells:
                 found = found._replace(emissions=dataclasses.replace(model.emissions, shapes=found.emissions))
             yield dataclasses.replace(model, **found._asdict()), bool(converged)
@@ -198,19 +200,23 @@ def _replicates(fit: Fit, part: Part, count: int, key: jax.Array) -> Iterator[tu
 
     # Without batches, the covariates' matrices are too large to build at once.
     has_step = "emissions" in fit.frozen or type(model.emissions).update is not Emissions.update
-    refit = side_by_side if has_step and problem.batches else one_by_one
+    refit = by_steps if has_step and problem.batches else one_by_one
     truth = Parameters(model.initial, model.transition, model.emissions, model.regression)
     templates = tuple(part.batches(lambda y: y.pack(model.origin), model.regression))
     numbers = sum(batch.values.size for batch in templates) * model.num_states ** (1 + bool(model.regression))
     size = int(np.clip(GROUP_NUMBERS // numbers, 1, GROUP))
-    running: Iterator[tuple[HMM, bool]] = iter(())
-    for first in range(0, count, size):
-        drawn = jax.device_get(
-            _simulate(truth, templates, key, np.arange(first, first + size), problem.dense)
-        )
-        finished, running = running, itertools.islice(refit(*drawn), count - first)
-        yield from finished  # while the device refits the next group
-    yield from running
+
+    def group(first: int) -> list[tuple[HMM, bool]]:
+        drawn = _simulate(truth, templates, key, np.arange(first, first + size), problem.dense)
+        return list(itertools.islice(refit(*jax.device_get(drawn)), count - first))
+
+    each = data.each if type(model.emissions) in (Learned, Gaussian) else map  # others may call anything
+    return itertools.chain.from_iterable(each(group, range(0, count, size)))
+
+
+def _side_by_side() -> bool:
+    """Whether a group is refitted under `vmap`. A CPU does better with the program that the fit compiled."""
+    return jax.default_backend() != "cpu"
 
 
 def _unstack(tree: Any) -> Iterator[Any]:
@@ -227,16 +233,19 @@ def _loosened(start: Parameters, cells: Cells) -> Parameters:
     return start._replace(emissions=dataclasses.replace(start.emissions, precision=precision))
 
 
-@functools.partial(hints.jit, static_argnums=4)
+@functools.partial(hints.jit, static_argnums=4, values=lambda _, templates, *__: templates[0].values.size)
 def _simulate(truth: Parameters, templates: tuple[Batch, ...], key: Any, numbers: Any, dense: bool) -> Any:
     """Values and known states for the replicates with these `numbers`, seen wherever the templates' are."""
+    schedule = "sequential" if jax.default_backend() == "cpu" else None  # which compiles in half the time
 
     def draw(batch: Batch, key: jax.Array) -> tuple[jax.Array, Any]:
         transition, (path_key, value_key) = truth.transition, jax.random.split(key)
         if truth.regression is not None:
             transition = truth.regression.matrices(transition, batch.covariates[:, 1:])
         nothing = jnp.zeros((*batch.values.shape[:2], len(truth.initial)), batch.values.dtype)
-        path = inference.sample_states(path_key, truth.initial, transition, nothing, dense=dense)
+        path = inference.sample_states(
+            path_key, truth.initial, transition, nothing, dense=dense, schedule=schedule
+        )
         values = truth.emissions.sample(value_key, path).reshape(batch.values.shape)
         known = (
             None if batch.known is None else jnp.where(batch.known < 0, -1, path.astype(batch.known.dtype))
@@ -250,16 +259,14 @@ def _simulate(truth: Parameters, templates: tuple[Batch, ...], key: Any, numbers
     return jax.vmap(replicate)(numbers)
 
 
-@hints.jit
 def _refit(start: Parameters, problem: Problem, values: Any, known: Any) -> tuple[Parameters, jax.Array]:
-    def one(values: Any, known: Any) -> tuple[Parameters, jax.Array]:
-        batches = tuple(
-            b._replace(values=v, known=k) for b, v, k in zip(problem.batches, values, known, strict=True)
-        )
-        run = climb(start, dataclasses.replace(problem, batches=batches), MAX_PASSES, TOLERANCE)
-        return run.parameters, run.converged
+    replicate = zip(problem.batches, values, known, strict=True)
+    batches = tuple(batch._replace(values=v, known=k) for batch, v, k in replicate)
+    run = climb(start, dataclasses.replace(problem, batches=batches), MAX_PASSES, TOLERANCE)
+    return run.parameters, run.converged
 
-    return jax.vmap(one)(values, known)
+
+_refit_all = hints.jit(jax.vmap(_refit, (None, None, 0, 0)))
 
 
 @hints.jit

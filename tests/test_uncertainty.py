@@ -55,6 +55,15 @@ def test_the_seed_fixes_the_replicates(apart):
     assert np.array_equal(same, result.models[1].transition) and not np.array_equal(other, same)
 
 
+def test_replicates_come_out_alike_side_by_side_and_in_turn(apart, monkeypatch):
+    _, y, fit, _ = apart
+    found = []
+    for together in True, False:
+        monkeypatch.setattr(uncertainty, "_side_by_side", lambda together=together: together)
+        found.append([model.transition for model in jhmm.bootstrap(fit, y, replicates=3).models])
+    np.testing.assert_allclose(*found, atol=1e-4)
+
+
 def test_a_move_never_seen_keeps_room_and_a_forbidden_one_has_none(apart):
     transition = np.array([[1 - 1e-6, 1e-6], [0.0, 1.0]])
     model = dataclasses.replace(apart[2].model, transition=transition)
