@@ -129,13 +129,14 @@ def _descend(
             choose = functools.partial(jnp.where, reached[0] <= value)
             updates = jax.tree.map(lambda x: choose(x, 0), updates)
             known, idle = jax.tree.map(choose, reached, known), jnp.where(reached[0] < value, 0, idle + 1)
+            inner = jax.tree.map(functools.partial(jnp.where, index < 0), start.state[1], inner)
         state = optax.apply_updates(params, updates), inner
         return _Descent(state, known, values.at[index].set(-value * steps), index + 1, idle)
 
-    known = None
-    if optimizer is LBFGS:
-        state, known = (origin, transform.init(origin)), jax.value_and_grad(loss)(origin)
-    start = _Descent(state, known, jnp.zeros(CHUNK), 0, 0)
+    start = _Descent(state, None, jnp.zeros(CHUNK), 0, 0)
+    if optimizer is LBFGS:  # a step -1 along no slope finds the first gradient, which so compiles only once
+        flat = jnp.full((), jnp.inf, start.values.dtype), jax.tree.map(jnp.zeros_like, origin)
+        start = start._replace(state=(origin, transform.init(origin)), known=flat, taken=-1)
     end = jax.lax.while_loop(lambda carry: (carry.taken < count) & (carry.idle < IDLE), body, start)
     return rebuild(end.state[0]), end
 
