@@ -83,6 +83,12 @@ def test_the_iteration_limit_is_not_convergence():
     assert not stopped.converged and stopped.iterations == 2 and "not converged" in str(stopped)
 
 
+def test_smoothing_after_a_fit_compiles_nothing(fit):
+    with compilations() as compiled:
+        total = fit.model.smooth(Y).log_likelihood
+    assert not compiled and total == pytest.approx(fit.model.log_likelihood(Y), rel=1e-6)
+
+
 def test_a_seed_repeats_and_a_nearby_length_compiles_nothing(fit):
     with compilations() as compiled:
         again, _ = jhmm.fit(Y, 2), jhmm.fit(simulate(length=LENGTH - 150, seed=5)[1] * 3, 2)

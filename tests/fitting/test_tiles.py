@@ -30,7 +30,7 @@ def reference(logs):
 
 @pytest.mark.parametrize(
     ("learned", "lengths"),
-    [(False, [0, 1, 2, 580, *RNG.integers(1, 90, 36)]), (True, [22_222])],
+    [(False, [0, 1, 2, 170, *RNG.integers(1, 30, 132)]), (True, [22_222])],
     ids=["Gaussian, in strips that overlap", "learned, in tiles that overlap"],
 )
 def test_statistics_equal_those_of_the_plain_recursion(learned, lengths):

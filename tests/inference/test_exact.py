@@ -79,7 +79,8 @@ def test_against_enumeration(chain):
 
 # One shape for each way that a batch is laid out: B, T, K, chain, axes of the transitions, schedule.
 LAYOUTS = {
-    "overlapping strips": (70, 40, 4, "dense", (70, 1), None),
+    "overlapping strips": (134, 20, 4, "dense", (134, 1), None),
+    "a batch of odd size": (13, 40, 3, "dense", (), None),
     "products": (2, 700, 3, "sparse", (2, 699), None),
     "forgetting": (2, 2500, 7, "dense", (), None),
     "many states": (3, 60, 35, "dense", (), None),
