@@ -1,6 +1,8 @@
 """The `jhmm` command."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -17,6 +19,9 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and give its exit status. An error is one line on standard error."""
     options = vars(_parser().parse_args(argv))
+    # Imports, tracing and a file's rows make millions of objects that last, which need no going over.
+    gc.set_threshold(1_000_000, 50, 100)
+    atexit.register(gc.freeze)
     try:
         from jhmm.cli import commands
 

@@ -1,6 +1,5 @@
 """What each command does, thin over the library."""
 
-import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -134,11 +133,7 @@ def _csv(path: np.ndarray, probs: np.ndarray, quiet: bool = False) -> Iterator[s
 
 
 def _read(file: Path, sequence: str | None, decimal: str | None, blank_lines: str | None) -> Series:
-    gc.disable()  # it would keep scanning millions of rows that hold no cycles
-    try:
-        return Series(read_table(file, blank_lines), sequence, decimal)
-    finally:
-        gc.enable()
+    return Series(read_table(file, blank_lines), sequence, decimal)
 
 
 def _check_outputs(inputs: list[Path], outputs: list[Path | None]) -> None:
