@@ -59,7 +59,8 @@ def ascend(
     history = [float(_value(parameters, problem))]
     while len(history) <= iterations and stalls < PATIENCE:
         count = min(CHUNK, iterations + 1 - len(history))
-        anchor = parameters if optimizer is None else anchor
+        if optimizer is None:
+            anchor = _lifted(parameters, problem, steps) if stalls else parameters
         draws = (
             np.random.default_rng([seed, len(history)]).random((CHUNK, batch_size)) if batch_size else None
         )
@@ -81,6 +82,18 @@ def ascend(
             "the optimiser left the region where the likelihood is finite: lower its learning rate"
         )
     return Run(parameters, history[-1], None, np.array(history), len(history), stalls >= PATIENCE)
+
+
+def _lifted(parameters: Parameters, problem: Problem, steps: float) -> Parameters:
+    """With no allowed probability below 1 / `steps`. Far below, a logit has no slope to come back by."""
+
+    def lift(law: Any, allowed: Any) -> Any:
+        law = np.maximum(law, np.asarray(allowed) / steps)
+        return law / law.sum(axis=-1, keepdims=True)
+
+    laws = {"initial": problem.starts, "transition": problem.moves}
+    free = {name: lift(getattr(parameters, name), laws[name]) for name in laws.keys() - problem.frozen}
+    return parameters._replace(**free)
 
 
 @functools.partial(hints.jit, values=lambda parameters, problem: problem.size)

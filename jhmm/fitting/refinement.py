@@ -23,11 +23,13 @@ from jhmm.fitting.search import Search
 from jhmm.model import HMM
 from jhmm.observations import shift
 from jhmm.threads import serial_blas
+from jhmm.transitions import stationary
 
 SINGULAR = (
     "EM took the place of gradients. One channel nearly follows from the others, so the joint optimum "
     "would distort the marginals. Leave that channel out to use gradients."
 )
+EMPTIED = "EM took the place of gradients. They had emptied a state, whose density then has no slope."
 
 
 @serial_blas
@@ -70,7 +72,8 @@ def refine(
     check_limits(max_iterations, tolerance)
     runner, parameters, layout, steps = _prepare(model, y, states, covariates, initial, frozen)
     emissions, rules = model.emissions, runner.rules
-    by_em = method == "em" and ("emissions" in rules.frozen or type(emissions).update is not Emissions.update)
+    has_step = "emissions" in rules.frozen or type(emissions).update is not Emissions.update
+    by_em = method == "em" and has_step
     if not by_em:
         runner = dataclasses.replace(runner, data=runner.data.in_memory())
 
@@ -100,6 +103,10 @@ def refine(
                 **options,
             )
             run = run._replace(history=np.r_[earlier, run.history])
+            emptied = (_unused(run.parameters, steps) > _unused(parameters, steps)).any()
+            if emptied and has_step and run.converged:
+                rival = runner.run(parameters, max_iterations, tolerance, table=table)
+                run, notes = (rival, (EMPTIED,)) if rival.value > run.value + 1 else (run, notes)
 
         sums, freedom = run.statistics, None
         if sums is None and layout and (adapt or by_em):  # EM's loop is compiled already
@@ -203,6 +210,12 @@ def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Runn
 def _singular(parameters: Parameters) -> bool:
     """Whether the joint optimum would distort the marginals to gain without bound, which EM's never does."""
     return isinstance(parameters.emissions, Shapes) and parameters.emissions.singular
+
+
+def _unused(parameters: Parameters, steps: int) -> np.ndarray:
+    """Which states the chain would not visit once in so many steps, `(K,)`."""
+    initial, transition = to_host(parameters[:2])
+    return initial + steps * stationary(transition, initial) < 1
 
 
 def _check_possible(run: Run) -> None:

@@ -53,6 +53,15 @@ def test_gradients_reach_the_optimum_of_em(start, by_em, options, tolerance):
     assert np.diff(fitted.history).min() >= 0
 
 
+@pytest.mark.parametrize("seed", [15, 9], ids=["a move", "a state"])
+def test_gradients_do_not_stop_where_a_probability_has_all_but_vanished(seed):
+    rng = np.random.default_rng(seed)
+    y = np.exp(rng.standard_t(6, LENGTH) / 3 + 0.3)
+    start = jhmm.HMM(EVEN, 0.1 + 0.8 * np.eye(2), Gaussian([0.0, 2.0], [1.0, 1.0]))
+    found, expected = (jhmm.refine(start, y, method=method) for method in ("gradient", "em"))
+    assert found.converged and found.log_likelihood == pytest.approx(expected.log_likelihood, abs=0.1)
+
+
 def test_a_plain_step_never_falls_and_extrapolation_is_faster_where_states_overlap(start):
     y = simulate((stats.norm(3, 1), stats.norm(3.8, 1)))[1]
     parameters, problem, _ = prepare(start, y)
