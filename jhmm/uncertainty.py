@@ -199,8 +199,7 @@ def _replicates(fit: Fit, data: Data, count: int, key: jax.Array) -> Iterator[tu
             yield result.model, result.converged
 
     # Without batches, the covariates' matrices are too large to build at once.
-    has_step = "emissions" in fit.frozen or type(model.emissions).update is not Emissions.update
-    refit = by_steps if has_step and problem.batches else one_by_one
+    refit = by_steps if problem.has_step(model.emissions) and problem.batches else one_by_one
     truth = Parameters(model.initial, model.transition, model.emissions, model.regression)
     templates = tuple(part.batches(lambda y: y.pack(model.origin), model.regression))
     numbers = sum(batch.values.size for batch in templates) * model.num_states ** (1 + bool(model.regression))

@@ -10,7 +10,7 @@ from jax import Array
 
 from jhmm import inference
 from jhmm.emissions.arrays import broadcasting, shortcut
-from jhmm.emissions.base import log_emissions, pytree
+from jhmm.emissions.base import Emissions, log_emissions, pytree
 from jhmm.emissions.cells import Table, Tabulated
 from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.shapes import Shapes
@@ -83,6 +83,10 @@ class Problem:
 
     def emissions(self, parameters: Parameters) -> Any:
         return parameters.emissions if self.table is None else Tabulated(parameters.emissions, self.table)
+
+    def has_step(self, emissions: Emissions) -> bool:
+        """Whether EM can fit a model with these emissions."""
+        return "emissions" in self.frozen or type(emissions).update is not Emissions.update
 
     def constrain(self, parameters: Parameters) -> Parameters:
         """Make laws of non-negative weights, with zeros where the rules want them."""

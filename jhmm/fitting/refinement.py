@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jhmm.emissions import Emissions, Learned, estimation, smoothness
+from jhmm.emissions import Learned, estimation, smoothness
 from jhmm.emissions.arrays import to_host
 from jhmm.emissions.cells import Cells
 from jhmm.emissions.coordinate import unstack
@@ -72,8 +72,7 @@ def refine(
     check_limits(max_iterations, tolerance)
     runner, parameters, layout, steps = _prepare(model, y, states, covariates, initial, frozen)
     emissions, rules = model.emissions, runner.rules
-    has_step = "emissions" in rules.frozen or type(emissions).update is not Emissions.update
-    by_em = method == "em" and has_step
+    by_em = method == "em" and rules.has_step(emissions)
     if not by_em:
         runner = dataclasses.replace(runner, data=runner.data.in_memory())
 
@@ -104,7 +103,7 @@ def refine(
             )
             run = run._replace(history=np.r_[earlier, run.history])
             emptied = (_unused(run.parameters, steps) > _unused(parameters, steps)).any()
-            if emptied and has_step and run.converged:
+            if emptied and not by_em and run.converged and rules.has_step(emissions):
                 rival = runner.run(parameters, max_iterations, tolerance, table=table)
                 run, notes = (rival, (EMPTIED,)) if rival.value > run.value + 1 else (run, notes)
 
