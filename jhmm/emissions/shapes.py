@@ -132,6 +132,11 @@ class Shapes:
         )
         return jax.tree.map(jnp.zeros_like, free), rebuild
 
+    def by_state(self, values: Any) -> dict[str, Any]:
+        """`values (K,)`, shaped to broadcast against the free reals of `unconstrained`."""
+        copula = {"copula": values[:, None, None]} if self.coupled else {}
+        return {"shape": values[:, None], "masses": values[:, None]} | copula
+
     def graft(self, other: "Shapes", channels: np.ndarray) -> "Shapes":
         """With the laws of `other` in some `channels (D,)`, which are then independent of the rest."""
         if not channels.any():

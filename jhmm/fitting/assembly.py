@@ -136,7 +136,7 @@ def conclude(
         "emissions": _count_emissions(emissions, freedom),
         "regression": 0 if regression is None else moves * len(regression.centre),
     }
-    occupancy = sums.first + sums.moves.sum(axis=0)
+    occupancy = sums.visits
     # Cells' probabilities differ from densities by a constant, which the exact likelihood reveals.
     history = run.history + (log_likelihood - sums.log_likelihood if runner.cells is not None else 0)
     return Fit(

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,18 +15,20 @@ from jhmm.emissions.arrays import broadcasting, to_host
 from jhmm.fitting.em import PATIENCE, Run
 from jhmm.fitting.objective import Batch, Parameters, Problem, log_likelihood, penalty
 from jhmm.fitting.runner import Runner
+from jhmm.fitting.scales import Scales, find_scales, free_reals, sample_rows, scaled_reals
 from jhmm.inference import hints
-from jhmm.transitions import free_probabilities, stationary
+from jhmm.transitions import stationary
 
 CHUNK = 25  # steps on the device between two looks at the objective
 WINDOW = 1280  # a minibatch takes longer sequences in windows of this length
-LBFGS = optax.lbfgs(memory_size=CHUNK)
 IDLE = 3  # line searches in a row that gain nothing, and so end a chunk
 
 
-class _Descent(NamedTuple):
-    state: Any  # the free reals, and the optimiser's own
-    known: Any  # the loss and its gradient, if a line search has found them
+class _Search(NamedTuple):
+    change: Any
+    loss: Any
+    slope: Any
+    memory: Any
     values: Any
     taken: Any
     idle: Any
@@ -44,44 +45,72 @@ def ascend(
     seed: int = 0,
     **changes: Any,
 ) -> Run:
-    """Gradient steps from `parameters`. The history holds the best objective so far after each step.
-
-    L-BFGS starts afresh at each chunk, in parameters scaled by the information there.
-    """
-    problem, steps = runner.problem(**changes), float(runner.data.steps)
-    training = (
-        problem
-        if batch_size is None
-        else dataclasses.replace(problem, batches=(_windows(runner, parameters),))
+    """Gradient steps on data in memory. The history holds the best objective so far after each step."""
+    problem = dataclasses.replace(runner.problem(**changes), batches=runner.batches)
+    climber = (
+        _Lbfgs(runner, problem)
+        if optimizer is None
+        else _Optax(runner, problem, parameters, optimizer, batch_size, seed)
     )
-    anchor, stalls = parameters, 0.0
-    state = None if optimizer is None else _begin(optimizer, anchor, problem)
-    history = [float(_value(parameters, problem))]
-    while len(history) <= iterations and stalls < PATIENCE:
-        count = min(CHUNK, iterations + 1 - len(history))
-        if optimizer is None:
-            anchor = _lifted(parameters, problem, steps) if stalls else parameters
-        draws = (
-            np.random.default_rng([seed, len(history)]).random((CHUNK, batch_size)) if batch_size else None
-        )
-        reached, end = _descend(optimizer or LBFGS, anchor, state, training, steps, count, draws)
-        state, values, count = state and end.state, end.values, int(end.taken)
-        value, before = float(_value(reached, problem)), history[-1]
-        if value > before:
-            parameters = to_host(reached)
-        # Only L-BFGS never goes down, so only its inner values are points that could be returned.
-        inner = np.asarray(values)[1:count] if optimizer is None else np.full(count - 1, before)
-        history += [
-            *np.fmin(np.fmax.accumulate(np.r_[before, inner])[1:], max(value, before)),
-            np.fmax(value, before),
-        ]
-        stalls = stalls + 1 / (1 if optimizer is None else 3) if not value - before > tolerance else 0
-        runner.bar.update(count)
-    if not np.isfinite(value):
+    stalls, history = 0, [climber.value(parameters)]
+    value = history[0]
+    while np.isfinite(history[0]) and len(history) <= iterations and stalls < climber.patience:
+        count, before = min(CHUNK, iterations + 1 - len(history)), history[-1]
+        reached, values = climber.advance(parameters, count, stalls > 0)
+        value = climber.value(reached)
+        parameters, best = (to_host(reached), value) if value > before else (parameters, before)
+        history += [*np.fmin(np.fmax.accumulate(np.r_[before, values])[1:], best), best]
+        stalls = 0 if value - before > tolerance else stalls + 1
+        runner.bar.update(len(values) + 1)
+    if len(history) > 1 and not np.isfinite(value):
         raise FloatingPointError(
             "the optimiser left the region where the likelihood is finite: lower its learning rate"
         )
-    return Run(parameters, history[-1], None, np.array(history), len(history), stalls >= PATIENCE)
+    return Run(parameters, history[-1], None, np.array(history), len(history), stalls >= climber.patience)
+
+
+class _Lbfgs:
+    """Starts afresh at each chunk, from the best point and in the scales there."""
+
+    patience = PATIENCE
+
+    def __init__(self, runner: Runner, problem: Problem) -> None:
+        self.problem, self.y, self.steps = problem, runner.data.first.y, float(runner.data.steps)
+        self.rows = sample_rows(self.y, runner.origin)
+
+    def value(self, parameters: Parameters) -> float:
+        return float(_value_and_visits(parameters, self.problem)[0])
+
+    def advance(self, best: Parameters, count: int, stalled: bool) -> tuple[Parameters, np.ndarray]:
+        """Where up to `count` steps end, and the objective after each but the last."""
+        start = _lifted(best, self.problem, self.steps) if stalled else best
+        visits = to_host(_value_and_visits(start, self.problem)[1])
+        scales = find_scales(start, self.problem, visits, len(self.y.lengths), self.rows)
+        reached, values, taken = to_host(_search(start, scales, self.problem, self.steps, count))
+        return reached, values[1:taken]
+
+
+class _Optax:
+    """Goes on from where it was. That may be downhill, so only the end of a chunk counts."""
+
+    patience = 3 * PATIENCE
+
+    def __init__(
+        self, runner: Runner, problem: Problem, start: Parameters, optimizer: Any, size: int | None, seed: int
+    ) -> None:
+        self.problem, self.state = problem, _begin(optimizer, start, problem)
+        training = dataclasses.replace(problem, batches=(_windows(runner, start),)) if size else problem
+        self.descend = functools.partial(_descend, optimizer, start, training, float(runner.data.steps))
+        self.size, self.rng = size, np.random.default_rng(seed)
+
+    def value(self, parameters: Parameters) -> float:
+        return float(_value(parameters, self.problem))
+
+    def advance(self, best: Parameters, count: int, stalled: bool) -> tuple[Parameters, np.ndarray]:
+        reached, self.state = self.descend(
+            self.state, count, self.size and self.rng.random((CHUNK, self.size))
+        )
+        return reached, np.full(count - 1, -np.inf)
 
 
 def _lifted(parameters: Parameters, problem: Problem, steps: float) -> Parameters:
@@ -103,92 +132,101 @@ def _value(parameters: Parameters, problem: Problem) -> Array:
     return log_likelihood(parameters, problem) - penalty(parameters, problem)
 
 
-@functools.partial(hints.jit, static_argnums=0, values=lambda _, anchor, state, problem, *rest: problem.size)
+@functools.partial(hints.jit, values=lambda parameters, problem: problem.size)
+@broadcasting
+def _value_and_visits(parameters: Parameters, problem: Problem) -> tuple[Array, Array]:
+    parameters = problem.constrain(parameters)
+    value, visits = jax.value_and_grad(log_likelihood, 2)(parameters, problem, 0 * parameters.initial)
+    return value - penalty(parameters, problem), visits
+
+
+@functools.partial(hints.jit, values=lambda anchor, scales, problem, *rest: problem.size)
+@broadcasting
+def _search(
+    anchor: Parameters, scales: dict[str, Scales], problem: Problem, steps: Array, count: Array
+) -> tuple[Parameters, Array, Array]:
+    """Up to `count` steps from a fresh memory, none of which goes down or past a stride."""
+    origin, rebuild, strides = scaled_reals(anchor, problem, scales)
+
+    def loss(change: Array) -> Array:
+        return _loss(rebuild(change), problem, steps, steps)
+
+    def shorten(direction: Array, _: Any) -> Array:
+        return -direction / jnp.max(abs(direction) / strides, initial=1)
+
+    transform = optax.chain(
+        optax.scale_by_lbfgs(CHUNK),
+        optax.stateless(shorten),
+        optax.scale_by_zoom_linesearch(20, max_learning_rate=1, initial_guess_strategy="one"),
+    )
+
+    def body(now: _Search) -> _Search:
+        step, memory = transform.update(
+            now.slope, now.memory, now.change, value=now.loss, grad=now.slope, value_fn=loss
+        )
+        value, slope = (optax.tree.get(memory, name) for name in ("value", "grad"))
+        kept = functools.partial(jnp.where, value <= now.loss)
+        return _Search(
+            change=kept(now.change + step, now.change),
+            loss=kept(value, now.loss),
+            slope=kept(slope, now.slope),
+            memory=optax.tree.where(now.taken < 0, start.memory, memory),
+            values=now.values.at[now.taken].set(-now.loss * steps),
+            taken=now.taken + 1,
+            idle=jnp.where(value < now.loss, 0, now.idle + 1),
+        )
+
+    # Step -1 has no slope to follow. It finds the first gradient in the line search, so that compiles once.
+    infinite, values = jnp.full((), jnp.inf, origin.dtype), jnp.zeros(CHUNK, origin.dtype)
+    start = _Search(origin, infinite, origin, transform.init(origin), values, -1, 0)
+    end = jax.lax.while_loop(lambda now: (now.taken < count) & (now.idle < IDLE), body, start)
+    return rebuild(end.change), end.values, end.taken
+
+
+@functools.partial(hints.jit, static_argnums=0, values=lambda _, anchor, problem, *rest: problem.size)
 @broadcasting
 def _descend(
     optimizer: Any,
     anchor: Parameters,
-    state: Any,
     problem: Problem,
     steps: Array,
+    state: Any,
     count: Array,
     draws: Array | None,
-) -> tuple[Parameters, _Descent]:
-    """Up to `count` steps on minus the objective for each observation, over minibatches that `draws` pick."""
-    origin, rebuild = _free(anchor, problem, steps if optimizer is LBFGS else None)
-    transform = optax.with_extra_args_support(optimizer)
+) -> tuple[Parameters, Any]:
+    """`count` steps of the caller's optimiser, over any minibatches that `draws` pick."""
+    rebuild, transform = free_reals(anchor, problem)[1], optax.with_extra_args_support(optimizer)
 
-    def loss(params: Any, local: Problem = problem, seen: Any = steps) -> Array:
-        parameters = rebuild(params)
-        return penalty(parameters, problem) / steps - log_likelihood(parameters, local) / seen
+    def body(index: Array, state: Any) -> Any:
+        local, seen = problem, steps
+        if draws is not None:
+            (whole,) = problem.batches
+            batch = jax.tree.map(lambda x: x[(draws[index] * len(x)).astype("int32")], whole)
+            local = dataclasses.replace(problem, batches=(batch,))
+            seen = steps * draws.shape[1] / len(whole.lengths)
 
-    def minibatch(index: Array) -> Callable[[Any], Array]:
-        if draws is None:
-            return loss
-        (whole,) = problem.batches
-        batch = jax.tree.map(lambda x: x[(draws[index] * len(x)).astype("int32")], whole)
-        local = dataclasses.replace(problem, batches=(batch,))
-        return functools.partial(loss, local=local, seen=steps * draws.shape[1] / len(whole.lengths))
+        def loss(params: Any) -> Array:
+            return _loss(rebuild(params), local, steps, seen)
 
-    def body(carry: _Descent) -> _Descent:
-        (params, inner), known, values, index, idle = carry
-        function = minibatch(index)
-        value, gradient = known or jax.value_and_grad(function)(params)
-        updates, inner = transform.update(
-            gradient, inner, params, value=value, grad=gradient, value_fn=lambda params: function(params)
-        )
-        if known:  # a line search ends with the next value and gradient, and a failed one must not move
-            reached = optax.tree.get(inner, "value"), optax.tree.get(inner, "grad")
-            choose = functools.partial(jnp.where, reached[0] <= value)
-            updates = jax.tree.map(lambda x: choose(x, 0), updates)
-            known, idle = jax.tree.map(choose, reached, known), jnp.where(reached[0] < value, 0, idle + 1)
-            inner = jax.tree.map(functools.partial(jnp.where, index < 0), start.state[1], inner)
-        state = optax.apply_updates(params, updates), inner
-        return _Descent(state, known, values.at[index].set(-value * steps), index + 1, idle)
+        params, inner = state
+        value, slope = jax.value_and_grad(loss)(params)
+        updates, inner = transform.update(slope, inner, params, value=value, grad=slope, value_fn=loss)
+        return optax.apply_updates(params, updates), inner
 
-    start = _Descent(state, None, jnp.zeros(CHUNK), 0, 0)
-    if optimizer is LBFGS:  # a step -1 along no slope finds the first gradient, which so compiles only once
-        flat = jnp.full((), jnp.inf, start.values.dtype), jax.tree.map(jnp.zeros_like, origin)
-        start = start._replace(state=(origin, transform.init(origin)), known=flat, taken=-1)
-    end = jax.lax.while_loop(lambda carry: (carry.taken < count) & (carry.idle < IDLE), body, start)
-    return rebuild(end.state[0]), end
+    state = jax.lax.fori_loop(0, count, body, state)
+    return rebuild(state[0]), state
 
 
 @functools.partial(jax.jit, static_argnums=0)
 @broadcasting
 def _begin(optimizer: Any, anchor: Parameters, problem: Problem) -> Any:
-    origin, _ = _free(anchor, problem, None)
+    origin, _ = free_reals(anchor, problem)
     return origin, optimizer.init(origin)
 
 
-def _free(
-    anchor: Parameters, problem: Problem, steps: Array | None
-) -> tuple[Any, Callable[[Any], Parameters]]:
-    """Free reals for the parts that are not frozen, and the map back. Given `steps`, the laws' are scaled."""
-
-    def law(probabilities: Array, information: Any) -> tuple[Array, Callable[[Array], Array]]:
-        logits, rebuild = free_probabilities(probabilities)
-        scale = 1 if steps is None else (information * probabilities + 1 / steps) ** -0.5
-        return jnp.zeros_like(logits), lambda change: rebuild(logits + scale * change)
-
-    sequences = sum(len(batch.lengths) for batch in problem.batches)
-    parts: dict[str, Any] = {
-        "initial": law(anchor.initial, sequences / (1 if steps is None else steps)),
-        "transition": law(anchor.transition, stationary(anchor.transition)[:, None]),
-    }
-    parts |= {
-        name: getattr(anchor, name).unconstrained()
-        for name in ("emissions", "regression")
-        if getattr(anchor, name) is not None
-    }
-    parts = {name: part for name, part in parts.items() if name not in problem.frozen}
-
-    def rebuild(params: dict[str, Any]) -> Parameters:
-        return problem.constrain(
-            anchor._replace(**{name: part[1](params[name]) for name, part in parts.items()})
-        )
-
-    return {name: part[0] for name, part in parts.items()}, rebuild
+def _loss(parameters: Parameters, problem: Problem, steps: Array, seen: Array) -> Array:
+    """Minus the objective for each step, where the problem holds `seen` of all the `steps`."""
+    return penalty(parameters, problem) / steps - log_likelihood(parameters, problem) / seen
 
 
 def _windows(runner: Runner, parameters: Parameters) -> Batch:

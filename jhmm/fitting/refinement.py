@@ -1,6 +1,7 @@
 """`refine`: from a given model to the nearest optimum."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from jhmm.fitting import assembly
 from jhmm.fitting.candidates import Layout
 from jhmm.fitting.data import Data
 from jhmm.fitting.em import Run
-from jhmm.fitting.objective import Parameters, Problem
+from jhmm.fitting.objective import Parameters, Problem, Statistics
 from jhmm.fitting.result import Fit
 from jhmm.fitting.runner import Runner, progress_bar
 from jhmm.fitting.scratch import SURVEYED, check_limits
@@ -29,7 +30,7 @@ SINGULAR = (
     "EM took the place of gradients. One channel nearly follows from the others, so the joint optimum "
     "would distort the marginals. Leave that channel out to use gradients."
 )
-EMPTIED = "EM took the place of gradients. They had emptied a state, whose density then has no slope."
+EMPTIED = "The method asked for all but emptied a state, so this is the likelier fit by {}."
 
 
 @serial_blas
@@ -83,36 +84,18 @@ def refine(
         if layout is not None and adapt:
             runner, parameters, layout = _adapt(Search(runner, layout.cells, 60), parameters, layout)
         notes = (SINGULAR,) if not by_em and _singular(parameters) else ()
-        table, by_em = layout and layout.placed, by_em or bool(notes)
-        if by_em:
-            run = runner.run(parameters, max_iterations, tolerance, table=table)
-            _check_possible(run)
-        # EM fits each marginal alone, which stops a little short of a copula's joint optimum.
-        joint = layout and parameters.emissions.coupled and not runner.streamed
-        if not by_em or (joint and run.converged and not _singular(run.parameters)):
-            from jhmm.fitting.gradient import ascend
-
-            earlier = run.history[:-1] if by_em else np.zeros(0)
-            options = {"optimizer": optimizer, "batch_size": batch_size, "seed": seed, "table": table}
-            run = ascend(
-                runner,
-                run.parameters if by_em else parameters,
-                max(1, max_iterations - len(earlier)),
-                tolerance,
-                **options,
-            )
-            run = run._replace(history=np.r_[earlier, run.history])
-            emptied = (_unused(run.parameters, steps) > _unused(parameters, steps)).any()
-            if emptied and not by_em and run.converged and rules.has_step(emissions):
-                rival = runner.run(parameters, max_iterations, tolerance, table=table)
-                run, notes = (rival, (EMPTIED,)) if rival.value > run.value + 1 else (run, notes)
+        by_em = by_em or bool(notes)
+        climb = functools.partial(
+            _climb, runner, parameters, max_iterations, tolerance, layout and layout.placed
+        )
+        run = climb(by_em, optimizer=optimizer, batch_size=batch_size, seed=seed)
+        able = not (runner.data.streamed or _singular(parameters)) if by_em else rules.has_step(emissions)
+        if able and run.converged and _emptied(parameters, run.statistics):
+            rival = climb(not by_em)
+            if rival.value > run.value + 1 and not _singular(rival.parameters):
+                run, notes = rival, (EMPTIED.format("gradients" if by_em else "EM"),)
 
         sums, freedom = run.statistics, None
-        if sums is None and layout and (adapt or by_em):  # EM's loop is compiled already
-            sums = runner.run(run.parameters, 0, 0, table=table).statistics
-        elif sums is None:
-            unfitted = frozenset() if layout else frozenset(["emissions"])
-            sums = runner.sweep(run.parameters, runner.problem(table=table, frozen=rules.frozen | unfitted))
         if layout and original:
             shapes = run.parameters.emissions
             freedom = layout.assess(shapes, sums.emissions).freedom
@@ -192,7 +175,7 @@ def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Runn
     """The priors and the start, with the coordinates and smoothness that suit EM's optimum from there."""
     pilot = search.sampled()
     first = pilot.run(parameters, layout, 30)
-    _check_possible(first.run)
+    _possible(first.run)
     best = pilot.reshape(pilot.settle(first))
     if pilot is not search:
         best = search.retune(search.run(best.run.parameters, best.layout, 3), 3)
@@ -206,19 +189,48 @@ def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Runn
     )
 
 
+def _climb(
+    runner: Runner,
+    start: Parameters,
+    iterations: int,
+    tolerance: float,
+    table: Any,
+    by_em: bool,
+    **options: Any,
+) -> Run:
+    """EM or gradients. EM fits each marginal alone, so gradients go on to a copula's joint optimum."""
+    earlier = np.zeros(0)
+    if by_em:
+        run = _possible(runner.run(start, iterations, tolerance, table=table))
+        joint = table is not None and start.emissions.coupled and not runner.streamed
+        if not (joint and run.converged) or _singular(run.parameters):
+            return run
+        start, earlier = run.parameters, run.history[:-1]
+    from jhmm.fitting.gradient import ascend
+
+    run = _possible(
+        ascend(runner, start, max(1, iterations - len(earlier)), tolerance, table=table, **options)
+    )
+    if table is None:
+        sums = runner.sweep(run.parameters, runner.problem(frozen=runner.rules.frozen | {"emissions"}))
+    else:  # by EM's loop, which the pilot run has compiled
+        sums = runner.run(run.parameters, 0, 0, table=table).statistics
+    return run._replace(history=np.r_[earlier, run.history], statistics=sums)
+
+
 def _singular(parameters: Parameters) -> bool:
     """Whether the joint optimum would distort the marginals to gain without bound, which EM's never does."""
     return isinstance(parameters.emissions, Shapes) and parameters.emissions.singular
 
 
-def _unused(parameters: Parameters, steps: int) -> np.ndarray:
-    """Which states the chain would not visit once in so many steps, `(K,)`."""
-    initial, transition = to_host(parameters[:2])
-    return initial + steps * stationary(transition, initial) < 1
+def _emptied(start: Parameters, end: Statistics) -> bool:
+    """Whether a state has kept under a thirtieth of the share that it had."""
+    return bool((30 * end.visits < stationary(start.transition, start.initial) * end.visits.sum() - 1).any())
 
 
-def _check_possible(run: Run) -> None:
+def _possible(run: Run) -> Run:
     if not np.isfinite(run.value):
         raise ValueError(
             "y is impossible under this model (check its zeros against states=), or its likelihood is NaN"
         )
+    return run

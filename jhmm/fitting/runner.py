@@ -21,6 +21,7 @@ from jhmm.observations import Observations, Origin
 from jhmm.transitions import Regression
 
 WORK = 3e7  # steps times states between two looks at the progress
+HELD = 2**25  # numbers in the E-step of a regression, past which it takes the data in pieces
 
 
 def progress_bar() -> tqdm:
@@ -54,7 +55,7 @@ class Runner:
 
     @property
     def streamed(self) -> bool:
-        return self.data.streamed or (self.regression is not None and self.data.steps * self.width > 2**25)
+        return self.data.streamed or (self.regression is not None and self.data.steps * self.width > HELD)
 
     @functools.cached_property
     def batches(self) -> tuple[Batch, ...]:

@@ -75,7 +75,7 @@ class Search:
         rules = {"table": layout.placed, "monotone": not parameters.emissions.coupled} | rules
         tolerance = max(TOLERANCE, 1e-7 * self.data.steps)  # float32 resolves no smaller gain
         run = self.runner.run(parameters, min(iterations, self.limit), tolerance, **rules)
-        sizes = run.statistics.first + run.statistics.moves.sum(axis=0)
+        sizes = run.statistics.visits
         fitted = run.parameters._replace(emissions=dataclasses.replace(run.parameters.emissions, sizes=sizes))
         return Candidate(run._replace(parameters=fitted), layout, self.simple)
 

@@ -227,7 +227,7 @@ def test_labels_carry_over_to_stretches_with_other_offsets():
     assert accuracy(fitted.model, y, states) > reference - 0.05 and "level shifts" in str(fitted)
 
 
-def test_covariates_coefficients_are_recovered():
+def test_covariates_coefficients_are_recovered(monkeypatch):
     rng = np.random.default_rng(0)
     x, states = rng.normal(50, 10, LENGTH), np.zeros(LENGTH, int)
     for t in range(1, LENGTH):
@@ -238,6 +238,12 @@ def test_covariates_coefficients_are_recovered():
     np.testing.assert_allclose(fitted.model.regression.coefficients[0], [[0, 0.1], [-0.05, 0]], atol=0.02)
     np.testing.assert_allclose(fitted.model.transition[:, 0], [0.82, 0.18], atol=0.03)
     assert fitted.converged and "log-odds" in str(fitted)
+
+    monkeypatch.setattr("jhmm.fitting.runner.HELD", 100)  # gradients see data that EM would take in pieces
+    start = jhmm.emissions.Gaussian([1.0, 3.0], [2.0, 2.0])
+    start = jhmm.HMM(np.full(2, 0.5), STICKY, start, regression=fitted.model.regression)
+    refined = jhmm.refine(start, y, covariates=x, method="gradient")
+    assert refined.log_likelihood == pytest.approx(fitted.log_likelihood, abs=2) and not refined.notes
 
 
 @pytest.mark.parametrize(

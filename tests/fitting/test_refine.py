@@ -62,6 +62,15 @@ def test_gradients_do_not_stop_where_a_probability_has_all_but_vanished(seed):
     assert found.converged and found.log_likelihood == pytest.approx(expected.log_likelihood, abs=0.1)
 
 
+def test_a_state_that_em_empties_is_kept_by_gradients():
+    rng, side = np.random.default_rng(0), np.arange(LENGTH) % 2
+    start = from_weights(rng.normal(3 * side - 2)[:, None], np.eye(2)[side])  # state 0 lies below all of y
+    y = np.exp(rng.standard_t(6, LENGTH) / 3 + 0.3) + 1.5 * STATES
+    fitted = jhmm.refine(jhmm.HMM(EVEN, 0.05 + 0.9 * np.eye(2), start), y)
+    assert abs(np.corrcoef(fitted.model.viterbi(y).states, STATES)[0, 1]) > 0.9
+    assert "emptied" in fitted.notes[0]
+
+
 def test_a_plain_step_never_falls_and_extrapolation_is_faster_where_states_overlap(start):
     y = simulate((stats.norm(3, 1), stats.norm(3.8, 1)))[1]
     parameters, problem, _ = prepare(start, y)
@@ -124,6 +133,42 @@ def test_a_users_class_needs_only_a_density():
     fitted = jhmm.refine(jhmm.HMM(EVEN, LOOSE, Laplace(np.array([1.0, 2.0]))), y, frozen="transition")
     np.testing.assert_allclose(fitted.model.emissions.location, [0, 4], atol=0.1)
     np.testing.assert_array_equal(fitted.model.transition, LOOSE.astype(np.float32))
+
+
+@pytree
+class Student(Emissions):
+    location: jax.Array
+    log_scale: jax.Array
+    log_freedom: jax.Array
+
+    def log_density(self, y):
+        return jax.scipy.stats.t.logpdf(y, jnp.exp(self.log_freedom), self.location, jnp.exp(self.log_scale))
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1, 1e4])
+@pytest.mark.parametrize("freedom", [4, 1e6], ids=["heavy tails", "freedom without a best value"])
+def test_a_users_class_is_fitted_in_any_units(unit, freedom):
+    y = unit * (12 * STATES + np.random.default_rng(0).standard_t(freedom, LENGTH))
+    start = Student(np.quantile(y, [0.1, 0.9]), np.log([y.std()] * 2), np.log([10.0] * 2))
+    fitted = jhmm.refine(jhmm.HMM(EVEN, LOOSE, start), y)
+    location, *logs = jax.tree.leaves(fitted.model.emissions)
+    for k in range(2):
+        own = y[k == STATES] / unit
+        found = stats.t.logpdf(own, np.exp(logs[1][k]), location[k] / unit, np.exp(logs[0][k]) / unit).sum()
+        assert found == pytest.approx(stats.t.logpdf(own, *stats.t.fit(own)).sum(), abs=2)
+    assert fitted.converged
+
+
+def test_gradients_start_far_from_the_data():
+    y, one = 1e4 + 1e3 * Y, np.ones(1)
+    fitted = jhmm.refine(jhmm.HMM(one, one[None], Gaussian([0.0], [1.0])), y, method="gradient")
+    assert fitted.log_likelihood == pytest.approx(stats.norm.logpdf(y, y.mean(), y.std()).sum(), abs=0.05)
+
+
+def test_gradients_name_impossible_data():
+    model = dataclasses.replace(GAUSSIAN, initial=np.array([1.0, 0.0]))
+    with pytest.raises(ValueError, match="impossible under this model"):
+        jhmm.refine(model, Y, states=np.ones(LENGTH), method="gradient")
 
 
 def test_a_stationary_start_is_optimised_with_the_transitions():
