@@ -44,6 +44,11 @@ class Part:
         """The known states end to end, and -1 elsewhere; empty if none were given."""
         return np.zeros(0, int) if self.known is None else self.known.rows[:, 0].astype(int)
 
+    @property
+    def continues(self) -> bool:
+        """Whether this is one of `pieces` that begins with the last step of the piece before."""
+        return bool(self.spans and self.spans[0].start)
+
     def cut(self, spans: list[Span]) -> "Part":
         def take(whole: Observations | None) -> Any:
             if whole is None:
@@ -175,7 +180,7 @@ class Data:
                 )
             check(rows, locate)
             missing = np.isnan(rows)
-            seen += len(rows) - int(np.count_nonzero(missing.all(axis=1)))
+            seen += int(np.count_nonzero(~missing[int(piece.continues) :].all(axis=1)))
             if not limit:
                 rows = rows[:0].copy()
             elif stride > 1:

@@ -116,11 +116,10 @@ class Runner:
 
     def _stream(self) -> Iterator[tuple[Batch, bool]]:
         for piece in self.data.pieces(self.width):
-            continues = bool(piece.spans and piece.spans[0].start)
             for batch in piece.batches(self.encode, self.regression):
-                if continues:  # the previous piece has counted the shared step's value
+                if piece.continues:  # the previous piece has counted the shared step's value
                     batch.values[:, 0] = np.nan if self.cells is None else self.cells.missing
-                yield batch, continues
+                yield batch, piece.continues
 
     def _climb(self, parameters: Parameters, problem: Problem, passes: int, tolerance: float) -> em.Run:
         """`em.climb`, with the loop on the host."""

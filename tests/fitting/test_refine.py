@@ -190,7 +190,7 @@ def test_a_mapped_file_is_read_in_pieces(start, by_em, tmp_path, monkeypatch):
     monkeypatch.setattr("jhmm.fitting.data.PIECE", 601)
     fitted = jhmm.refine(start, np.load(tmp_path / "y.npy", mmap_mode="r"))
     assert fitted.log_likelihood == pytest.approx(fitted.model.log_likelihood(Y), abs=0.01)
-    assert fitted.log_likelihood == pytest.approx(by_em.log_likelihood, abs=0.5)
+    assert fitted.log_likelihood == pytest.approx(by_em.log_likelihood, abs=0.5) and fitted.steps == LENGTH
     np.testing.assert_allclose(fitted.model.transition, by_em.model.transition, atol=0.002)
 
 
