@@ -186,7 +186,4 @@ def _indispensable(rows: np.ndarray, fitted: Fit) -> np.ndarray:
 
 def _blank(values: Observations | None, hidden: np.ndarray, blank: float) -> Any:
     """`values` with the `hidden` ones blanked. The shapes stay, so nothing is compiled again."""
-    if values is None:
-        return None
-    rows = values.from_rows(np.where(hidden, blank, values.rows))
-    return dataclasses.replace(values, data=rows[None] if values.form == "single" else rows)
+    return None if values is None else values.with_rows(np.where(hidden, blank, values.rows))

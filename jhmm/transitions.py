@@ -12,6 +12,8 @@ from jax import Array
 from jhmm.emissions.base import pytree, take
 from jhmm.observations import Names, Observations, Origin, choose_origin, is_traced, parse_like
 
+ASTRAY = 20  # spreads from a covariate's median to its mean, past which the matrix at the mean may underflow
+
 
 def stationary(transition: Any, start: Any = None) -> Any:
     """The long-run share of each state: `(..., K, K)` to `(..., K)`.
@@ -86,9 +88,15 @@ class Regression:
         check_covariates(covariates)
         origin = choose_origin(covariates.rows)
         rows = covariates.rows - (origin or 0.0)
-        scale = np.nanstd(rows, axis=0)
-        zeros = np.zeros((len(scale), num_states, num_states))
-        return cls(zeros, np.nanmean(rows, axis=0), np.where(scale > 0, scale, 1), covariates.names, origin)
+        centre, scale = np.nanmean(rows, axis=0), np.array([_spread(x[~np.isnan(x)]) for x in rows.T])
+        for c in np.flatnonzero(abs(centre - np.nanmedian(rows, axis=0)) > ASTRAY * scale).tolist():
+            row = int(np.nanargmax(abs(rows[:, c] - centre[c])))
+            raise ValueError(
+                f"covariates have {covariates.rows[row, c]:g} in {covariates.label(c)}, "
+                f"{covariates.locate(row)}, which draws their mean far from the other values: "
+                "correct it, or take logarithms"
+            )
+        return cls(np.zeros((len(scale), num_states, num_states)), centre, scale, covariates.names, origin)
 
     def parse(self, observations: Observations, covariates: Any) -> Observations:
         """Covariates for the steps of `observations`, matched by name and checked."""
@@ -112,7 +120,7 @@ class Regression:
         return jax.nn.softmax(effect + jax.lax.broadcast_to_rank(safe_log(transition), effect.ndim))
 
     def unconstrained(self) -> tuple[Array, Callable[[Array], "Regression"]]:
-        """Coefficients for one standard deviation of each covariate, and the map back."""
+        """Coefficients for one spread of each covariate, and the map back."""
         scale = self.scale[:, None, None]
 
         def rebuild(params: Array) -> Regression:
@@ -137,6 +145,12 @@ class Regression:
             effects = coefficients[:, i, j] - coefficients[:, i, i]
             lines.append(f"{f'{i} -> {j}':<10}" + "".join(f"{effect:>{width}.4g}" for effect in effects))
         return "\n".join(lines)
+
+
+def _spread(values: np.ndarray) -> float:
+    """The standard deviation, unless a few wild values have made it wider than nine tenths of the rest."""
+    apart = abs(values - np.median(values))
+    return min(values.std(), np.quantile(apart[apart > 0], 0.9)) if apart.any() else 1.0
 
 
 def check_covariates(covariates: Observations, continued: bool = False) -> None:

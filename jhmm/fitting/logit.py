@@ -9,7 +9,7 @@ from jax import Array
 from jhmm.emissions.arrays import solve_positive
 from jhmm.transitions import Regression
 
-PRECISION = 0.04  # of the prior on the effect of one standard deviation of a covariate
+PRECISION = 0.04  # of the prior on the effect of one spread of a covariate
 LONGEST_STEP = 2.0
 
 

@@ -1,7 +1,6 @@
 """`refine`: from a given model to the nearest optimum."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +10,11 @@ from jhmm.emissions import Learned, estimation, smoothness
 from jhmm.emissions.arrays import to_host
 from jhmm.emissions.cells import Cells
 from jhmm.emissions.coordinate import unstack
-from jhmm.emissions.shapes import Shapes
 from jhmm.fitting import assembly
 from jhmm.fitting.candidates import Layout
+from jhmm.fitting.climbing import Climber, possible
 from jhmm.fitting.data import Data
-from jhmm.fitting.em import Run
-from jhmm.fitting.objective import Parameters, Problem, Statistics
+from jhmm.fitting.objective import Parameters, Problem
 from jhmm.fitting.result import Fit
 from jhmm.fitting.runner import Runner, progress_bar
 from jhmm.fitting.scratch import SURVEYED, check_limits
@@ -24,13 +22,6 @@ from jhmm.fitting.search import Search
 from jhmm.model import HMM
 from jhmm.observations import shift
 from jhmm.threads import serial_blas
-from jhmm.transitions import stationary
-
-SINGULAR = (
-    "EM took the place of gradients. One channel nearly follows from the others, so the joint optimum "
-    "would distort the marginals. Leave that channel out to use gradients."
-)
-EMPTIED = "The method asked for all but emptied a state, so this is the likelier fit by {}."
 
 
 @serial_blas
@@ -81,19 +72,12 @@ def refine(
     runner = runner.ignoring(given.ignored) if layout else runner
 
     with runner.bar:
+        pilot = None
         if layout is not None and adapt:
-            runner, parameters, layout = _adapt(Search(runner, layout.cells, 60), parameters, layout)
-        notes = (SINGULAR,) if not by_em and _singular(parameters) else ()
-        by_em = by_em or bool(notes)
-        climb = functools.partial(
-            _climb, runner, parameters, max_iterations, tolerance, layout and layout.placed
-        )
-        run = climb(by_em, optimizer=optimizer, batch_size=batch_size, seed=seed)
-        able = not (runner.data.streamed or _singular(parameters)) if by_em else rules.has_step(emissions)
-        if able and run.converged and _emptied(parameters, run.statistics):
-            rival = climb(not by_em)
-            if rival.value > run.value + 1 and not _singular(rival.parameters):
-                run, notes = rival, (EMPTIED.format("gradients" if by_em else "EM"),)
+            runner, parameters, pilot, layout = _adapt(Search(runner, layout.cells, 60), parameters, layout)
+        options = {"optimizer": optimizer, "batch_size": batch_size, "seed": seed}
+        climber = Climber(runner, layout and layout.placed, max_iterations, tolerance, options)
+        run, notes = climber.best(parameters, pilot, by_em)
 
         sums, freedom = run.statistics, None
         if layout and original:
@@ -171,11 +155,13 @@ def _prepare(
     )
 
 
-def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Runner, Parameters, Layout]:
-    """The priors and the start, with the coordinates and smoothness that suit EM's optimum from there."""
+def _adapt(
+    search: Search, parameters: Parameters, layout: Layout
+) -> tuple[Runner, Parameters, Parameters, Layout]:
+    """The priors, the start and EM's optimum from there, in the coordinates and smoothness that suit that."""
     pilot = search.sampled()
     first = pilot.run(parameters, layout, 30)
-    _possible(first.run)
+    possible(first.run)
     best = pilot.reshape(pilot.settle(first))
     if pilot is not search:
         best = search.retune(search.run(best.run.parameters, best.layout, 3), 3)
@@ -185,52 +171,6 @@ def _adapt(search: Search, parameters: Parameters, layout: Layout) -> tuple[Runn
     return (
         runner.under(assembly.pool_moves(runner.rules, sums.moves)),
         parameters._replace(emissions=shapes),
+        best.run.parameters._replace(emissions=like),
         best.layout,
     )
-
-
-def _climb(
-    runner: Runner,
-    start: Parameters,
-    iterations: int,
-    tolerance: float,
-    table: Any,
-    by_em: bool,
-    **options: Any,
-) -> Run:
-    """EM or gradients. EM fits each marginal alone, so gradients go on to a copula's joint optimum."""
-    earlier = np.zeros(0)
-    if by_em:
-        run = _possible(runner.run(start, iterations, tolerance, table=table))
-        joint = table is not None and start.emissions.coupled and not runner.streamed
-        if not (joint and run.converged) or _singular(run.parameters):
-            return run
-        start, earlier = run.parameters, run.history[:-1]
-    from jhmm.fitting.gradient import ascend
-
-    run = _possible(
-        ascend(runner, start, max(1, iterations - len(earlier)), tolerance, table=table, **options)
-    )
-    if table is None:
-        sums = runner.sweep(run.parameters, runner.problem(frozen=runner.rules.frozen | {"emissions"}))
-    else:  # by EM's loop, which the pilot run has compiled
-        sums = runner.run(run.parameters, 0, 0, table=table).statistics
-    return run._replace(history=np.r_[earlier, run.history], statistics=sums)
-
-
-def _singular(parameters: Parameters) -> bool:
-    """Whether the joint optimum would distort the marginals to gain without bound, which EM's never does."""
-    return isinstance(parameters.emissions, Shapes) and parameters.emissions.singular
-
-
-def _emptied(start: Parameters, end: Statistics) -> bool:
-    """Whether a state has kept under a thirtieth of the share that it had."""
-    return bool((30 * end.visits < stationary(start.transition, start.initial) * end.visits.sum() - 1).any())
-
-
-def _possible(run: Run) -> Run:
-    if not np.isfinite(run.value):
-        raise ValueError(
-            "y is impossible under this model (check its zeros against states=), or its likelihood is NaN"
-        )
-    return run

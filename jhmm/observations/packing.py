@@ -98,6 +98,11 @@ class Observations:
             return split_rows(rows, self.lengths)
         return rows if self.form == "single" else rows.reshape(*self.data.shape[:2], *rows.shape[1:])
 
+    def with_rows(self, rows: np.ndarray) -> "Observations":
+        """The same sequences with other values, given as `rows` gives them."""
+        data = self.from_rows(rows)
+        return dataclasses.replace(self, data=data[None] if self.form == "single" else data)
+
     def cut(self, group: Group, start: int = 0) -> "Observations":
         """A view of the group's steps from `start` on, which packs into one batch of the group's shape."""
         members, steps = group.members, slice(start, start + group.steps)

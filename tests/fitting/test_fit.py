@@ -239,6 +239,10 @@ def test_covariates_coefficients_are_recovered(monkeypatch):
     np.testing.assert_allclose(fitted.model.transition[:, 0], [0.82, 0.18], atol=0.03)
     assert fitted.converged and "log-odds" in str(fitted)
 
+    for step, value in (100, 1e4), (300, -9999), (200, 1e5):
+        wild = jhmm.fit(y, 2, covariates=np.where(np.arange(LENGTH) == step, value, x)).model.regression
+        np.testing.assert_allclose(wild.coefficients, fitted.model.regression.coefficients, atol=0.01)
+
     monkeypatch.setattr("jhmm.fitting.runner.HELD", 100)  # gradients see data that EM would take in pieces
     start = jhmm.emissions.Gaussian([1.0, 3.0], [2.0, 2.0])
     start = jhmm.HMM(np.full(2, 0.5), STICKY, start, regression=fitted.model.regression)
@@ -262,6 +266,7 @@ def test_covariates_coefficients_are_recovered(monkeypatch):
         (Y, 2, {"initial": "uniform"}, "initial must be"),
         (Y, 2, {"states": STATES + 1}, "from 0 to 1"),
         (Y, 2, {"states": STATES[1:]}, "a row for each step"),
+        (Y, 2, {"covariates": np.r_[Y[:5], 1e9, Y[6:]]}, r"1e\+09 in column 0, row 5, which draws"),
         (Y, 2, {"max_iterations": 0}, "max_iterations"),
         (iter([Y]), 2, {}, "only once"),
     ],

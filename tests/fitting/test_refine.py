@@ -62,13 +62,22 @@ def test_gradients_do_not_stop_where_a_probability_has_all_but_vanished(seed):
     assert found.converged and found.log_likelihood == pytest.approx(expected.log_likelihood, abs=0.1)
 
 
-def test_a_state_that_em_empties_is_kept_by_gradients():
-    rng, side = np.random.default_rng(0), np.arange(LENGTH) % 2
-    start = from_weights(rng.normal(3 * side - 2)[:, None], np.eye(2)[side])  # state 0 lies below all of y
-    y = np.exp(rng.standard_t(6, LENGTH) / 3 + 0.3) + 1.5 * STATES
-    fitted = jhmm.refine(jhmm.HMM(EVEN, 0.05 + 0.9 * np.eye(2), start), y)
-    assert abs(np.corrcoef(fitted.model.viterbi(y).states, STATES)[0, 1]) > 0.9
+def test_a_state_that_one_method_empties_is_kept_by_the_other():
+    start = jhmm.HMM(EVEN, 0.05 + 0.9 * np.eye(2), Gaussian([-2.5, 3.0], [0.25, 4.0]))  # 0 is below all of y
+    fitted = jhmm.refine(start, Y, method="gradient")
+    assert fitted.log_likelihood == pytest.approx(jhmm.refine(GAUSSIAN, Y).log_likelihood, abs=0.1)
     assert "emptied" in fitted.notes[0]
+
+
+@pytest.mark.parametrize("method", ["em", "gradient"])
+@pytest.mark.parametrize(
+    "y", [Y + 40 * STATES * (np.arange(LENGTH) > 2000), Y / 100], ids=["a new level", "other units"]
+)
+def test_new_data_beyond_the_models_range_is_fitted(by_em, y, method):
+    fitted = jhmm.refine(by_em.model, y, method=method)
+    covered = np.exp(fitted.model.log_emissions(y).max(axis=1)) * y.std() > 1e-3
+    assert covered.mean() > 0.99 and np.diff(fitted.history).min() > -0.01
+    assert not 0.1 < (fitted.model.viterbi(y).states == STATES).mean() < 0.9  # in either numbering
 
 
 def test_a_plain_step_never_falls_and_extrapolation_is_faster_where_states_overlap(start):
