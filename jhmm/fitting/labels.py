@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
+import scipy
 
 from jhmm.emissions import estimation
 from jhmm.emissions.cells import Histograms, Tabulated
 from jhmm.emissions.coordinate import stack
 from jhmm.fitting.candidates import Candidate, Choice, Layout
 from jhmm.fitting.data import Data
+from jhmm.fitting.objective import Parameters
 from jhmm.fitting.offsets import Stretches
 from jhmm.fitting.search import Search
 from jhmm.observations import Observations
@@ -21,6 +23,8 @@ WORTH = 0.75  # widening must cut the loss on the labels to this share, as a pat
 SLACK = 10.0  # nats
 OFFSETS, SHORTEST = 8, 200  # about how many offsets one long sequence gets, and the fewest steps for each
 LEFT = 0.25  # offsets must remove more than this share of the contradiction, and leave less
+SCATTERED = 0.1  # ends of labelled stretches, for each labelled step
+MISSED = 0.03  # the share of the labels that a fit to all steps may lose
 
 ALONE = (
     "Densities come from the labelled steps alone. The unlabelled steps contradict them by more than chance, "
@@ -36,6 +40,27 @@ SHIFTED = (
     "those offsets removed, and densities fitted to predict them with the offsets left in. Decode with this "
     "model; removing the offsets first would do better."
 )
+
+
+def renumber(search: Search, candidate: Candidate) -> Candidate:
+    """`candidate`, or its states in an order that suits the labels better. EM cannot swap two states."""
+    known, (initial, transition, shapes, _) = search.data.first.labels, candidate.run.parameters
+    if known.min() >= 0:
+        return candidate
+    agreement = (known[:, None] == np.arange(len(initial))).T @ np.log(search.smooth(candidate) + 1e-12)
+    order = scipy.optimize.linear_sum_assignment(agreement, maximize=True)[1]
+    if agreement[:, order].trace() <= agreement.trace():
+        return candidate
+    start = Parameters(initial[order], transition[order][:, order], shapes.permute(order))
+    rival = search.settle(search.run(start, candidate.layout, 30))
+    return rival if rival.passes(candidate.score) else candidate
+
+
+def keep_numbers(order: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """The states in this `order`, but for those that the `known` labels name, which keep their numbers."""
+    kept = np.arange(len(order))
+    kept[~np.isin(kept, known)] = order[~np.isin(order, known)]
+    return kept
 
 
 def defer(search: Search, candidate: Candidate) -> Choice | None:
@@ -55,6 +80,8 @@ def defer(search: Search, candidate: Candidate) -> Choice | None:
     own, search = _polish(alone, own), search.sampled()
     if (widened := _widen(search, own)) is not own:
         return Choice(widened, (WIDENED,), ("emissions",))
+    if _picked(search, candidate, own):
+        return None
     # Labels on a few recordings cannot show how far the others' offsets reach.
     taught, before, after = _align(search, own)
     if after < max(chance, LEFT * discord) and before - after > LEFT * discord:
@@ -63,6 +90,17 @@ def defer(search: Search, candidate: Candidate) -> Choice | None:
         best = max(trials, key=lambda trial: _judge(taught, trial)[1])
         return Choice(best, (SHIFTED,), ("emissions", "transition"))
     return Choice(own, (ALONE,), ("emissions",))
+
+
+def _picked(search: Search, candidate: Candidate, own: Candidate) -> bool:
+    """Whether the labelled steps differ from the rest only by being the clear cases.
+
+    They then lie among unlabelled ones, and `candidate` decodes them about as well as their `own` fit does.
+    """
+    labelled = search.data.first.labels >= 0
+    if np.count_nonzero(np.diff(labelled)) < SCATTERED * labelled.sum():
+        return False
+    return _judge(search, own)[1] - _judge(search, candidate)[1] < MISSED * labelled.sum()
 
 
 def _polish(search: Search, candidate: Candidate) -> Candidate:

@@ -72,7 +72,7 @@ def fit(
         spare, (candidate, notes, held) = _search(search, size, steps, labelled, seed, spectral, _ignored)
         result, order = _finish(search, candidate, regression, frozenset(held), tolerance, steps)
 
-    order = np.arange(size) if labelled else order
+    order = labels.keep_numbers(order, data.first.labels)
     return dataclasses.replace(
         result,
         model=result.model.permute(order),
@@ -129,7 +129,8 @@ def _search(
     if learned and not labelled:
         best, notes = rivals.find(sampled, size, seed, spectral, ignored)
     else:
-        best, notes = Fitted(sampled, sampled.likeliest(size, seed, spectral)), ()
+        found = sampled.likeliest(size, seed, spectral)
+        best, notes = Fitted(sampled, labels.renumber(sampled, found) if labelled else found), ()
     candidate, choice = best.candidate, None if labelled or size == 1 else rivals.choose(best, seed)
     price = assembly.fewest_parameters(candidate.run.parameters.emissions) * np.log(steps) / 2
     spare = [] if labelled or choice else best.search.spare(candidate, price)

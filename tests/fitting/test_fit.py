@@ -9,7 +9,13 @@ import pytest
 from scipy import signal, stats
 
 import jhmm
-from jhmm.fitting.runner import progress_bar
+from jhmm.fitting import labels
+from jhmm.fitting.assembly import make_rules
+from jhmm.fitting.data import Data
+from jhmm.fitting.runner import Runner, progress_bar
+from jhmm.fitting.scratch import _survey
+from jhmm.fitting.search import Search
+from jhmm.fitting.starts import supervised
 from tests.fitting.simulation import (
     LENGTH,
     SKEWED,
@@ -205,6 +211,26 @@ def test_known_states_fix_the_numbering_and_hold_where_unlabelled_steps_disagree
         np.where(early | (np.arange(LENGTH) // 50 % 2 == 0), Y, Y + 20), 2, states=np.where(early, STATES, -1)
     )
     assert error(fitted.model, Y, SKEWED) < 0.02 and "labelled steps alone" in str(fitted)
+
+
+def test_labels_on_the_clear_cases_alone_do_not_narrow_the_densities():
+    typical = abs(np.choose(STATES, [law.cdf(Y) for law in SKEWED]) - 0.5) < 0.3
+    fitted = jhmm.fit(Y, 2, states=np.where(typical, STATES, -1))
+    assert error(fitted.model, Y, SKEWED) < 0.02 and not fitted.notes
+
+
+def test_states_take_the_numbers_that_suit_a_few_labels_and_the_rest_keep_their_order():
+    known = np.full(LENGTH, -1)
+    known[[np.argmax(Y * STATES), np.argmin(Y)]] = 0, 1
+    data = Data.read(Y, known, None)
+    cells, origin, _ = _survey(data, 2, None)
+    rules = make_rules(np.ones(2), np.ones((2, 2)), learned=True, mode=None)
+    search = Search(Runner(data, rules, origin, cells, progress_bar()), cells, 30)
+    layout = search.pooled_layout()
+    swapped = search.run(search.imply(supervised(STATES, 2), layout), layout, 30)
+    for candidate, states in (swapped, STATES), (labels.renumber(search, swapped), 1 - STATES):
+        assert (search.smooth(candidate).argmax(axis=1) == states).mean() > 0.9
+    assert labels.keep_numbers(np.array([3, 1, 0, 2]), np.array([-1, 0, 0])).tolist() == [0, 3, 1, 2]
 
 
 def test_labelled_states_that_drift_are_widened_and_predict_new_labels_better():
