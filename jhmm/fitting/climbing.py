@@ -22,7 +22,7 @@ EMPTIED = "The method asked for all but emptied a state, so this is the likelier
 
 @dataclasses.dataclass(frozen=True)
 class Climber:
-    """`options` are those of `gradient.ascend`. Every run comes with its statistics."""
+    """`options` are those of `gradient.ascend`."""
 
     runner: Runner
     table: Table | None
@@ -37,7 +37,7 @@ class Climber:
         climb = self.by_em if by_em else self.by_gradients
         run = climb(start)
         # Data where the start has no density gives it no slope, but the pilot's densities were drawn afresh.
-        if pilot and run.converged and self._at(pilot).value > run.value + WORTHWHILE:
+        if pilot and run.converged and self.runner.evaluate(pilot, self.table).value > run.value + WORTHWHILE:
             run = _joined(run.history, climb(pilot))
         rival = self._other(start, by_em) if run.converged and _emptied(start, run.statistics) else None
         if rival and rival.value > run.value + WORTHWHILE and not _singular(rival.parameters):
@@ -56,16 +56,9 @@ class Climber:
     def by_gradients(self, start: Parameters) -> Run:
         from jhmm.fitting.gradient import ascend
 
-        runner, limits = self.runner, (self.iterations, self.tolerance)
-        run = possible(ascend(runner, start, *limits, table=self.table, **self.options))
-        if self.table is not None:
-            return run._replace(statistics=self._at(run.parameters).statistics)
-        problem = runner.problem(frozen=runner.rules.frozen | {"emissions"})
-        return run._replace(statistics=runner.sweep(run.parameters, problem))
-
-    def _at(self, parameters: Parameters) -> Run:
-        """One pass of EM's loop, which a pilot run has compiled."""
-        return self.runner.run(parameters, 0, 0, table=self.table)
+        return possible(
+            ascend(self.runner, self.table, start, self.iterations, self.tolerance, **self.options)
+        )
 
     def _other(self, start: Parameters, by_em: bool) -> Run | None:
         """The run by the other method, if that applies."""

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ import optax
 from jax import Array
 
 from jhmm.emissions.arrays import broadcasting, to_host
+from jhmm.emissions.cells import Table
 from jhmm.fitting.em import PATIENCE, Run
 from jhmm.fitting.objective import Batch, Parameters, Problem, log_likelihood, penalty
 from jhmm.fitting.runner import Runner
@@ -22,6 +24,9 @@ from jhmm.transitions import stationary
 CHUNK = 25  # steps on the device between two looks at the objective
 WINDOW = 1280  # a minibatch takes longer sequences in windows of this length
 IDLE = 3  # line searches in a row that gain nothing, and so end a chunk
+
+Advance = Callable[[Run, int, bool], tuple[Parameters, np.ndarray]]
+"""From the best run, a limit on steps and whether it has stalled, to an end and the values before it."""
 
 
 class _Search(NamedTuple):
@@ -36,81 +41,69 @@ class _Search(NamedTuple):
 
 def ascend(
     runner: Runner,
-    parameters: Parameters,
+    table: Table | None,
+    start: Parameters,
     iterations: int,
     tolerance: float,
     *,
     optimizer: Any = None,
     batch_size: int | None = None,
     seed: int = 0,
-    **changes: Any,
 ) -> Run:
     """Gradient steps on data in memory. The history holds the best objective so far after each step."""
-    problem = dataclasses.replace(runner.problem(**changes), batches=runner.batches)
-    climber = (
-        _Lbfgs(runner, problem)
-        if optimizer is None
-        else _Optax(runner, problem, parameters, optimizer, batch_size, seed)
-    )
-    stalls, history = 0, [climber.value(parameters)]
-    value = history[0]
-    while np.isfinite(history[0]) and len(history) <= iterations and stalls < climber.patience:
-        count, before = min(CHUNK, iterations + 1 - len(history)), history[-1]
-        reached, values = climber.advance(parameters, count, stalls > 0)
-        value = climber.value(reached)
-        parameters, best = (to_host(reached), value) if value > before else (parameters, before)
-        history += [*np.fmin(np.fmax.accumulate(np.r_[before, values])[1:], best), best]
-        stalls = 0 if value - before > tolerance else stalls + 1
-        runner.bar.update(len(values) + 1)
-    if len(history) > 1 and not np.isfinite(value):
+    problem = dataclasses.replace(runner.rules, batches=runner.batches, table=table)
+    if optimizer is None:
+        advance, patience = _by_lbfgs(runner, problem), PATIENCE
+    else:
+        advance, patience = _by_optax(runner, problem, start, optimizer, batch_size, seed), 3 * PATIENCE
+    best = latest = runner.evaluate(start, table)
+    stalls, history = 0, [best.value]
+    while np.isfinite(best.value) and len(history) <= iterations and stalls < patience:
+        reached, values = advance(best, min(CHUNK, iterations + 1 - len(history)), stalls > 0)
+        before, latest = best.value, runner.evaluate(reached, table)
+        best = latest if latest.value > before else best
+        history += [*np.fmin(np.fmax.accumulate(np.r_[before, values])[1:], best.value), best.value]
+        stalls = 0 if latest.value - before > tolerance else stalls + 1
+        runner.bar.update(len(values))
+    if latest is not best and not np.isfinite(latest.value):
         raise FloatingPointError(
             "the optimiser left the region where the likelihood is finite: lower its learning rate"
         )
-    return Run(parameters, history[-1], None, np.array(history), len(history), stalls >= climber.patience)
+    return best._replace(history=np.array(history), passes=len(history), converged=stalls >= patience)
 
 
-class _Lbfgs:
+def _by_lbfgs(runner: Runner, problem: Problem) -> Advance:
     """Starts afresh at each chunk, from the best point and in the scales there."""
+    y, steps = runner.data.first.y, float(runner.data.steps)
+    rows = sample_rows(y, runner.origin)
 
-    patience = PATIENCE
-
-    def __init__(self, runner: Runner, problem: Problem) -> None:
-        self.problem, self.y, self.steps = problem, runner.data.first.y, float(runner.data.steps)
-        self.rows = sample_rows(self.y, runner.origin)
-
-    def value(self, parameters: Parameters) -> float:
-        return float(_value_and_visits(parameters, self.problem)[0])
-
-    def advance(self, best: Parameters, count: int, stalled: bool) -> tuple[Parameters, np.ndarray]:
-        """Where up to `count` steps end, and the objective after each but the last."""
-        start = _lifted(best, self.problem, self.steps) if stalled else best
-        visits = to_host(_value_and_visits(start, self.problem)[1])
-        scales = find_scales(start, self.problem, visits, len(self.y.lengths), self.rows)
-        reached, values, taken = to_host(_search(start, scales, self.problem, self.steps, count))
+    def advance(best: Run, count: int, stalled: bool) -> tuple[Parameters, np.ndarray]:
+        start = runner.evaluate(_lifted(best.parameters, problem, steps), problem.table) if stalled else best
+        scales = find_scales(start.parameters, problem, start.statistics.visits, len(y.lengths), rows)
+        reached, values, taken = to_host(_search(start.parameters, scales, problem, steps, count))
         return reached, values[1:taken]
 
+    return advance
 
-class _Optax:
+
+def _by_optax(
+    runner: Runner, problem: Problem, start: Parameters, optimizer: Any, size: int | None, seed: int
+) -> Advance:
     """Goes on from where it was. That may be downhill, so only the end of a chunk counts."""
+    state, steps, rng = (
+        _begin(optimizer, start, problem),
+        float(runner.data.steps),
+        np.random.default_rng(seed),
+    )
+    training = dataclasses.replace(problem, batches=(_windows(runner, start),)) if size else problem
 
-    patience = 3 * PATIENCE
+    def advance(best: Run, count: int, stalled: bool) -> tuple[Parameters, np.ndarray]:
+        nonlocal state
+        draws = size and rng.random((CHUNK, size))
+        reached, state = _descend(optimizer, start, training, steps, state, count, draws)
+        return to_host(reached), np.full(count - 1, -np.inf)
 
-    def __init__(
-        self, runner: Runner, problem: Problem, start: Parameters, optimizer: Any, size: int | None, seed: int
-    ) -> None:
-        self.problem, self.state = problem, _begin(optimizer, start, problem)
-        training = dataclasses.replace(problem, batches=(_windows(runner, start),)) if size else problem
-        self.descend = functools.partial(_descend, optimizer, start, training, float(runner.data.steps))
-        self.size, self.rng = size, np.random.default_rng(seed)
-
-    def value(self, parameters: Parameters) -> float:
-        return float(_value(parameters, self.problem))
-
-    def advance(self, best: Parameters, count: int, stalled: bool) -> tuple[Parameters, np.ndarray]:
-        reached, self.state = self.descend(
-            self.state, count, self.size and self.rng.random((CHUNK, self.size))
-        )
-        return reached, np.full(count - 1, -np.inf)
+    return advance
 
 
 def _lifted(parameters: Parameters, problem: Problem, steps: float) -> Parameters:
@@ -123,21 +116,6 @@ def _lifted(parameters: Parameters, problem: Problem, steps: float) -> Parameter
     laws = {"initial": problem.starts, "transition": problem.moves}
     free = {name: lift(getattr(parameters, name), laws[name]) for name in laws.keys() - problem.frozen}
     return parameters._replace(**free)
-
-
-@functools.partial(hints.jit, values=lambda parameters, problem: problem.size)
-@broadcasting
-def _value(parameters: Parameters, problem: Problem) -> Array:
-    parameters = problem.constrain(parameters)
-    return log_likelihood(parameters, problem) - penalty(parameters, problem)
-
-
-@functools.partial(hints.jit, values=lambda parameters, problem: problem.size)
-@broadcasting
-def _value_and_visits(parameters: Parameters, problem: Problem) -> tuple[Array, Array]:
-    parameters = problem.constrain(parameters)
-    value, visits = jax.value_and_grad(log_likelihood, 2)(parameters, problem, 0 * parameters.initial)
-    return value - penalty(parameters, problem), visits
 
 
 @functools.partial(hints.jit, values=lambda anchor, scales, problem, *rest: problem.size)

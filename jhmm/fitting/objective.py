@@ -164,16 +164,14 @@ def _by_tiles(parameters: Parameters, problem: Problem, batch: Batch) -> tuple[S
     return Statistics(found.log_likelihood, found.first, found.counts, sums, None), found.last
 
 
-def log_likelihood(parameters: Parameters, problem: Problem, bonus: Any = 0) -> Any:
-    """Of all the batches, and differentiable. The slope in each state's `bonus` a step is its visits."""
-
-    def of(batch: Batch) -> Array:
-        initial, transition, densities = _inputs(parameters, problem, batch)
-        return inference.log_likelihood(
-            initial, transition, densities + bonus, lengths=batch.lengths, dense=problem.dense
-        )
-
-    return sum(of(batch).sum() for batch in problem.batches)
+def log_likelihood(parameters: Parameters, problem: Problem) -> Any:
+    """Of all the batches, and differentiable."""
+    return sum(
+        inference.log_likelihood(
+            *_inputs(parameters, problem, batch), lengths=batch.lengths, dense=problem.dense
+        ).sum()
+        for batch in problem.batches
+    )
 
 
 def penalty(parameters: Parameters, problem: Problem) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jhmm.emissions.arrays import broadcasting, to_host
-from jhmm.emissions.cells import Cells
+from jhmm.emissions.cells import Cells, Table
 from jhmm.fitting import em
 from jhmm.fitting.data import Data
 from jhmm.fitting.objective import Batch, Parameters, Problem, Statistics, expect
@@ -99,6 +99,11 @@ class Runner:
             parameters, history = run.parameters, np.r_[history, run.history[: run.passes]]
             if run.converged or len(history) > iterations:
                 return run._replace(history=history, passes=len(history))
+
+    def evaluate(self, parameters: Parameters, table: Table | None) -> em.Run:
+        """The objective and statistics at `parameters`, with the emissions' own only given a `table`."""
+        frozen = self.rules.frozen | {"emissions"} if table is None else self.rules.frozen
+        return self.run(parameters, 0, 0, table=table, frozen=frozen)
 
     def sweep(self, parameters: Parameters, problem: Problem, function: Any = None) -> Any:
         """The statistics of streamed data, added up in float64. A cut sequence hands on its filtered law."""
