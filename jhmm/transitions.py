@@ -148,9 +148,10 @@ class Regression:
 
 
 def _spread(values: np.ndarray) -> float:
-    """The standard deviation, unless a few wild values have made it wider than nine tenths of the rest."""
-    apart = abs(values - np.median(values))
-    return min(values.std(), np.quantile(apart[apart > 0], 0.9)) if apart.any() else 1.0
+    """The standard deviation, with the few farthest values drawn in. More of them are pulses, not slips."""
+    apart = values - np.median(values)
+    distances = np.sort(abs(apart[apart != 0]))[-int(np.cbrt(len(values))) :]
+    return apart.clip(-distances[0], distances[0]).std() if len(distances) else 1.0
 
 
 def check_covariates(covariates: Observations, continued: bool = False) -> None:

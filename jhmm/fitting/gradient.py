@@ -90,11 +90,8 @@ def _by_optax(
     runner: Runner, problem: Problem, start: Parameters, optimizer: Any, size: int | None, seed: int
 ) -> Advance:
     """Goes on from where it was. That may be downhill, so only the end of a chunk counts."""
-    state, steps, rng = (
-        _begin(optimizer, start, problem),
-        float(runner.data.steps),
-        np.random.default_rng(seed),
-    )
+    state, steps = _begin(optimizer, start, problem), float(runner.data.steps)
+    rng = np.random.default_rng(seed)
     training = dataclasses.replace(problem, batches=(_windows(runner, start),)) if size else problem
 
     def advance(best: Run, count: int, stalled: bool) -> tuple[Parameters, np.ndarray]:

@@ -11,8 +11,6 @@ from jhmm.emissions.channels import Kind, check_support, find_channels, parse_ki
 from jhmm.fitting import assembly, averaging, labels, leverage, rivals
 from jhmm.fitting.candidates import Candidate, Choice
 from jhmm.fitting.data import Data
-from jhmm.fitting.em import Run
-from jhmm.fitting.objective import Parameters
 from jhmm.fitting.result import Fit
 from jhmm.fitting.rivals import hiding
 from jhmm.fitting.rivals.measures import Fitted
@@ -99,20 +97,17 @@ def _finish(
         if regression is None
         else dataclasses.replace(runner, rules=rules, regression=regression)
     )
-
-    def climb(runner: Runner, start: Parameters, **changes: Any) -> Run:
-        start = leverage.tamed(runner, start, search.limit, tolerance, **changes)
-        return runner.run(start, search.limit, tolerance, **changes)
-
     if cells.channels.gaussian:  # plain maximum likelihood, on the values themselves
         rules = dataclasses.replace(rules, imagined=np.zeros_like(rules.imagined))
         runner = dataclasses.replace(runner, rules=rules, cells=None)
         start = assembly.to_gaussian(cells, parameters.emissions, sums.emissions.weights)
-        run = climb(runner, parameters._replace(emissions=start))
+        run = leverage.climb(runner, parameters._replace(emissions=start), search.limit, tolerance)
         emissions, order = run.parameters.emissions, np.argsort(run.parameters.emissions.mean[:, 0])
     else:
         runner = runner.ignoring(ignored := parameters.emissions.ignored)
-        run = climb(runner, parameters, table=candidate.layout.placed, frozen=held)
+        run = leverage.climb(
+            runner, parameters, search.limit, tolerance, table=candidate.layout.placed, frozen=held
+        )
         run = run if held or candidate.simple else averaging.average(runner, run, candidate)
         emissions = candidate.layout.learned(run.parameters.emissions.graft(parameters.emissions, ignored))
         histograms = (run.statistics.emissions or sums.emissions).weights

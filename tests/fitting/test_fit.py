@@ -269,6 +269,9 @@ def test_covariates_coefficients_are_recovered(monkeypatch):
         wild = jhmm.fit(y, 2, covariates=np.where(np.arange(LENGTH) == step, value, x)).model.regression
         np.testing.assert_allclose(wild.coefficients, fitted.model.regression.coefficients, atol=0.01)
 
+    pulses = 5.0 * (np.arange(LENGTH) % 100 == 0) + rng.normal(0, 1e-4, LENGTH)  # too many to be wild
+    assert jhmm.fit(y, 2, covariates=pulses).model.regression.scale == pytest.approx(pulses.std(), rel=0.01)
+
     monkeypatch.setattr("jhmm.fitting.runner.HELD", 100)  # gradients see data that EM would take in pieces
     start = jhmm.emissions.Gaussian([1.0, 3.0], [2.0, 2.0])
     start = jhmm.HMM(np.full(2, 0.5), STICKY, start, regression=fitted.model.regression)
