@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jhmm.emissions.cells import Table
+from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.shapes import Shapes
 from jhmm.fitting.candidates import WORTHWHILE
 from jhmm.fitting.em import Run
@@ -61,10 +62,11 @@ class Climber:
         )
 
     def _other(self, start: Parameters, by_em: bool) -> Run | None:
-        """The run by the other method, if that applies."""
+        """The run by the other method, if that applies. A class written for EM may have no free reals."""
         plain = dataclasses.replace(self, options={})
         if by_em:
-            return None if self.runner.data.streamed or _singular(start) else plain.by_gradients(start)
+            able = type(start.emissions) in (Shapes, Gaussian) and not self.runner.data.streamed
+            return plain.by_gradients(start) if able and not _singular(start) else None
         return plain.by_em(start) if self.runner.rules.has_step(start.emissions) else None
 
 

@@ -69,6 +69,26 @@ def test_a_state_that_one_method_empties_is_kept_by_the_other():
     assert "emptied" in fitted.notes[0]
 
 
+def test_a_class_written_for_em_is_never_handed_to_gradients():
+    @pytree
+    class Bits(Emissions):
+        sides: jax.Array  # (2, K) probabilities, which a free optimiser would raise past one
+
+        def log_density(self, y):
+            return jnp.log(jnp.where(y > 0, self.sides[1], self.sides[0]))
+
+        def statistics(self, y, weights):
+            return jnp.stack([(side * weights).sum(axis=(0, 1)) for side in (y == 0, y == 1)])
+
+        def update(self, statistics):
+            return Bits(statistics / statistics.sum(axis=0))
+
+    y, start = 1.0 * (np.arange(LENGTH) < LENGTH - 20), Bits(np.array([[0.9, 0.1], [0.1, 0.9]]))
+    fitted = jhmm.refine(jhmm.HMM(EVEN, LOOSE, start), y)
+    np.testing.assert_allclose(fitted.model.emissions.sides, np.eye(2), atol=0.01)
+    assert fitted.shares[0] == pytest.approx(20 / LENGTH, rel=0.05) and not fitted.notes
+
+
 @pytest.mark.parametrize("method", ["em", "gradient"])
 @pytest.mark.parametrize(
     "y", [Y + 40 * STATES * (np.arange(LENGTH) > 2000), Y / 100], ids=["a new level", "other units"]
