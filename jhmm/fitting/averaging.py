@@ -44,6 +44,6 @@ def average(runner: Runner, run: Run, start: Candidate) -> Run:
         parameters = parameters._replace(emissions=shapes)
         if parameters.regression is None:
             parameters = parameters._replace(transition=run.statistics.moves + runner.rules.imagined)
-        evaluated = runner.run(parameters, 0, 0, table=layout.placed)
+        evaluated = runner.evaluate(parameters, layout.placed)
         run = run._replace(parameters=evaluated.parameters, statistics=evaluated.statistics)
     return run

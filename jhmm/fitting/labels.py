@@ -137,7 +137,7 @@ def _widen(search: Search, plain: Candidate) -> Candidate:
     def path_loss(candidate: Candidate) -> float:
         """-log p(labels | values)."""
         parameters, table = candidate.run.parameters, candidate.layout.placed
-        return blind.runner.run(parameters, 0, 0, table=table).value - candidate.run.value
+        return blind.runner.evaluate(parameters, table).value - candidate.run.value
 
     def losses(candidate: Candidate) -> np.ndarray:
         return SLACK + np.array([path_loss(candidate), _judge(search, candidate)[0]])
